@@ -1,0 +1,133 @@
+"""How the caller's arrays map onto a problem's operands, and how a result is laid out."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from .arguments import Pairs
+from .dtypes import DType
+from .problem import Operands, Precision, Problem, Shape
+
+MAX_CELLS = 2**48
+
+
+class Spec(NamedTuple):
+    """What the checks may know about an array. Strides are in bytes."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+
+class Settings(NamedTuple):
+    """The common arguments that take part in a problem."""
+
+    channels_last: bool
+    precision: Precision
+
+
+class Planes(NamedTuple):
+    """A shape taken apart into ``(*batch, channels, *spatial)``."""
+
+    batch: Shape
+    channels: int | None
+    """None for a bare image."""
+    spatial: Shape
+
+    @classmethod
+    def split(cls, name: str, shape: Shape, rank: int, channels_last: bool, bare: bool) -> "Planes":
+        if len(shape) == rank and bare:
+            return cls((), None, shape)
+        if len(shape) <= rank:
+            form = "*batch, *spatial, channels" if channels_last else "*batch, channels, *spatial"
+            raise ValueError(
+                f"{name} has shape {shape}; with {rank} spatial axes it must be "
+                f"({'*batch, *spatial' if bare else form})"
+            )
+        batch, rest = shape[: -rank - 1], shape[-rank - 1 :]
+        return cls(batch, rest[-1], rest[:-1]) if channels_last else cls(batch, rest[0], rest[1:])
+
+    def shape(self, channels_last: bool) -> Shape:
+        if self.channels is None:
+            return self.spatial
+        if channels_last:
+            return (*self.batch, *self.spatial, self.channels)
+        return (*self.batch, self.channels, *self.spatial)
+
+
+def stored_channels_last(array: Spec, rank: int, channels_last: bool) -> bool:
+    """Whether channels are closer together in memory than cells are, whatever the axis order."""
+    if len(array.shape) == rank:
+        return False
+    pairs = list(zip(array.shape, map(abs, array.strides), strict=True))[-rank - 1 :]
+    channels, channel_stride = pairs.pop(-1 if channels_last else 0)
+    strides = [stride for size, stride in pairs if size > 1 and stride]
+    if channels <= 1 or not channel_stride:
+        return channels_last
+    return not strides or channel_stride < min(strides)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A checked call.
+
+    Its methods need only `shape`, `transpose` and `reshape` of an array, so they serve NumPy
+    arrays, CuPy arrays and the address-only tensors from which GPU programs are recorded.
+    """
+
+    problem: Problem
+    roles: tuple[str, ...]
+    """The operand that each of the caller's arrays is."""
+    shape: Shape
+    """Of the result, as the caller sees it."""
+    padding: Pairs
+    channels_last: bool
+    """The order of the caller's axes; `problem.channels_last` is their order in memory."""
+
+    def __post_init__(self) -> None:
+        if prod(self.shape) >= MAX_CELLS:
+            raise ValueError(
+                f"the result would have shape {self.shape}, beyond the limit of 2**48 cells; "
+                "check the padding and the stride"
+            )
+
+    def _move_channels(self, ndim: int, last: bool) -> Shape:
+        """The permutation that moves the channel axis to the end, or back from it."""
+        first = ndim - self.problem.rank - 1
+        if first < 0:
+            return tuple(range(ndim))
+        moved = (*range(first + 1, ndim), first) if last else (ndim - 1, *range(first, ndim - 1))
+        return (*range(first), *moved)
+
+    def result_layout(self) -> tuple[Shape, Shape | None]:
+        """The shape to allocate and, if one is needed, the permutation that gives the result.
+
+        Like NumPy's own functions, a result keeps its input's order in memory.
+        """
+        stored_last = self.problem.channels_last
+        if stored_last == self.channels_last or self.problem.result == "weight":
+            return self.shape, None
+        to_memory = self._move_channels(len(self.shape), stored_last)
+        back = self._move_channels(len(self.shape), self.channels_last)
+        return tuple(self.shape[axis] for axis in to_memory), back
+
+    def arrange(self, role: str, array: Any, reshape: Any) -> Any:
+        """A view of one of the caller's arrays with the axes that `Operands` describes."""
+        shape = getattr(self.problem.shapes, role)
+        if role in ("weight", "bias"):
+            if prod(array.shape) != prod(shape):  # One bare filter serves every group.
+                return reshape(array, (1, *shape[1:]), shape)
+        elif self.channels_last:
+            array = array.transpose(*self._move_channels(len(array.shape), last=False))
+        return reshape(array, shape, shape)
+
+    def operands(self, arrays: Any, results: Any, reshape: Any) -> Operands[Any]:
+        """Arrange the caller's arrays and the results, which are the values and any indices.
+
+        ``reshape(array, shape, broadcast_shape)`` belongs to the kind of array.
+        """
+        named = dict(zip(self.roles, arrays, strict=True))
+        named.update(zip((self.problem.result, "indices"), results, strict=False))
+        return Operands.of(
+            **{role: self.arrange(role, array, reshape) for role, array in named.items()}
+        )

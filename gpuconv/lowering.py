@@ -1,0 +1,130 @@
+"""Complex problems as real ones, so that no algorithm on either device knows about them."""
+
+from typing import Any, Protocol
+
+from .dtypes import DType, real_dtype
+from .problem import Operands, Problem, Shape
+
+
+class Device(Protocol):
+    """What lowering needs. NumPy does each step at once; a GPU program records it."""
+
+    def empty(self, shape: Shape, dtype: DType) -> Any: ...
+
+    def copy(self, source: Any, target: Any, *, negate: bool = False, add: bool = False) -> None:
+        """``target = source`` or ``target += source``, broadcast and cast. None is zero."""
+
+    def run(self, problem: Problem, operands: Operands[Any]) -> None:
+        """Run a real problem."""
+
+
+def _factors(problem: Problem) -> tuple[str, str]:
+    """The operands that are multiplied. Gradients conjugate the second."""
+    if problem.kind == "grad_weight":
+        return "y", "x"
+    return "y" if problem.transposed else "x", "weight"
+
+
+def _complex_factors(problem: Problem) -> list[str]:
+    dtypes = problem.dtypes._asdict()
+    return [r for r in _factors(problem) if dtypes[r] is not None and dtypes[r].kind == "c"]
+
+
+def real_problem(problem: Problem) -> Problem:
+    """The real problem that does a problem's work, in one run or several."""
+    if problem.dtype.kind != "c":
+        return problem
+    real = problem.but(dtypes=problem.dtypes.map(real_dtype), conjugate=False)
+    if len(_complex_factors(problem)) < 2 or problem.kind == "grad_weight":
+        return real
+    return real.but(
+        channels=2 * real.channels,
+        filters=2 * real.filters,
+        dtypes=real.dtypes.map(lambda _: real.dtype),
+    )
+
+
+def run_complex(problem: Problem, operands: Operands[Any], device: Device) -> None:
+    if len(_complex_factors(problem)) < 2:
+        _run_by_parts(problem, operands, device)
+    elif problem.kind == "grad_weight":
+        _run_four_products(problem, operands, device)
+    else:
+        _run_as_channels(problem, operands, device)
+
+
+def _part(array: Any, part: str) -> Any:
+    """A view of the real or imaginary part, or None if there is none."""
+    if array is not None and array.dtype.kind == "c":
+        return getattr(array, part)
+    return array if part == "real" else None
+
+
+def _run_by_parts(problem: Problem, operands: Operands[Any], device: Device) -> None:
+    """With at most one complex factor, real and imaginary parts never mix."""
+    real, factors = real_problem(problem), _complex_factors(problem)
+    for part in ("real", "imag"):
+        result, bias = _part(getattr(operands, problem.result), part), _part(operands.bias, part)
+        if part == "imag" and not factors:
+            device.copy(None if bias is None else bias[(..., *[None] * problem.rank)], result)
+            continue
+        views = {role: _part(getattr(operands, role), part) for role in factors}
+        views |= {problem.result: result, "bias": bias}
+        device.run(real.but(bias=None) if bias is None else real, operands._replace(**views))
+        if part == "imag" and problem.conjugate and factors == [_factors(problem)[1]]:
+            device.copy(result, result, negate=True)
+
+
+def _run_four_products(problem: Problem, operands: Operands[Any], device: Device) -> None:
+    """``dw = dy * conj(x)``, from views: the only scratch has the weight's size."""
+    real = real_problem(problem)
+    x, y, weight = operands[:3]
+    term = device.empty(weight.shape, real.dtype)
+    for target, first, second, negate in (
+        (weight.real, (x.real, y.real), (x.imag, y.imag), False),
+        (weight.imag, (x.real, y.imag), (x.imag, y.real), True),
+    ):
+        device.run(real, Operands.of(x=first[0], y=first[1], weight=target))
+        device.run(real, Operands.of(x=second[0], y=second[1], weight=term))
+        device.copy(term, target, negate=negate, add=True)
+
+
+def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) -> None:
+    """Make each channel two, and each weight the matrix ``[[re, -im], [im, re]]``.
+
+    The transpose of that matrix is the conjugate's, so the real input gradient is the complex one.
+    """
+    real = real_problem(problem)
+    negate = problem.transposed and not problem.conjugate
+    weight = device.empty(real.shapes.weight, real.dtype)
+    for row in (0, 1):
+        device.copy(operands.weight.real, weight[:, row::2, row::2])
+        corner = weight[:, row::2, 1 - row :: 2]
+        device.copy(operands.weight.imag, corner, negate=negate == bool(row))
+    bias = None
+    if operands.bias is not None:
+        bias = device.empty(real.shapes.bias, real.dtype)
+        device.copy(_part(operands.bias, "real"), bias[:, 0::2])
+        device.copy(_part(operands.bias, "imag"), bias[:, 1::2])
+
+    source_role = _factors(problem)[0]
+    source, result = getattr(operands, source_role), getattr(operands, problem.result)
+    doubled_source, doubled_result = (
+        empty_planes(device, getattr(real.shapes, role), real.dtype, problem.channels_last)
+        for role in (source_role, problem.result)
+    )
+    device.copy(source.real, doubled_source[:, :, 0::2])
+    device.copy(source.imag, doubled_source[:, :, 1::2])
+    planes = {source_role: doubled_source, problem.result: doubled_result}
+    device.run(real, Operands.of(weight=weight, bias=bias, **planes))
+    device.copy(doubled_result[:, :, 0::2], result.real)
+    device.copy(doubled_result[:, :, 1::2], result.imag)
+
+
+def empty_planes(device: Device, shape: Shape, dtype: DType, channels_last: bool) -> Any:
+    """Scratch of shape ``(N, G, C, *spatial)`` in either memory layout."""
+    if not channels_last:
+        return device.empty(shape, dtype)
+    rank = len(shape) - 3
+    stored = device.empty((shape[0], *shape[3:], *shape[1:3]), dtype)
+    return stored.transpose(0, rank + 1, rank + 2, *range(1, rank + 1))
