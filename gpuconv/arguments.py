@@ -158,7 +158,11 @@ def transposed_axes(
 
 @overload
 def output_size(
-    size: int, kernel_size: PerAxis, stride: PerAxis = 1, padding: Padding = 0, dilation: PerAxis = 1
+    size: int,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
 ) -> int: ...
 @overload
 def output_size(

@@ -1,12 +1,14 @@
 """How the caller's arrays map onto a problem's operands, and how a result is laid out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .arguments import Pairs
 from .dtypes import DType
-from .problem import Operands, Precision, Problem, Shape
+from .problem import Precision, Problem, Shape
 
 MAX_CELLS = 2**48
 
@@ -57,7 +59,7 @@ class Planes(NamedTuple):
 
 def stored_channels_last(array: Spec, rank: int, channels_last: bool) -> bool:
     """Whether channels are closer together in memory than cells are, whatever the axis order."""
-    if len(array.shape) == rank:
+    if len(array.shape) <= rank:
         return False
     pairs = list(zip(array.shape, map(abs, array.strides), strict=True))[-rank - 1 :]
     channels, channel_stride = pairs.pop(-1 if channels_last else 0)
@@ -67,13 +69,29 @@ def stored_channels_last(array: Spec, rank: int, channels_last: bool) -> bool:
     return not strides or channel_stride < min(strides)
 
 
+def merged_stride(shape: Shape, strides: Shape) -> int | None:
+    """The stride of the one axis that these axes amount to, or None if they need a copy."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    if 0 in shape or not axes:
+        return 0
+    nested = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
+    return axes[-1][1] if nested else None
+
+
+class View(NamedTuple):
+    """The steps from one of the caller's arrays to the axes that `Operands` describes."""
+
+    role: str
+    order: Shape | None
+    """A permutation to apply first."""
+    shape: Shape
+    shared: bool
+    """Whether this is one bare filter, to be broadcast over the groups."""
+
+
 @dataclass(frozen=True)
 class Call:
-    """A checked call.
-
-    Its methods need only `shape`, `transpose` and `reshape` of an array, so they serve NumPy
-    arrays, CuPy arrays and the address-only tensors from which GPU programs are recorded.
-    """
+    """A checked call: its problem, and how the caller holds the arrays."""
 
     problem: Problem
     roles: tuple[str, ...]
@@ -111,23 +129,20 @@ class Call:
         back = self._move_channels(len(self.shape), self.channels_last)
         return tuple(self.shape[axis] for axis in to_memory), back
 
-    def arrange(self, role: str, array: Any, reshape: Any) -> Any:
-        """A view of one of the caller's arrays with the axes that `Operands` describes."""
-        shape = getattr(self.problem.shapes, role)
-        if role in ("weight", "bias"):
-            if prod(array.shape) != prod(shape):  # One bare filter serves every group.
-                return reshape(array, (1, *shape[1:]), shape)
-        elif self.channels_last:
-            array = array.transpose(*self._move_channels(len(array.shape), last=False))
-        return reshape(array, shape, shape)
+    def views(self, shapes: Sequence[Shape]) -> list[View]:
+        """How to arrange the caller's arrays, which have these shapes, and then the results."""
+        results = [self.problem.result] + ["indices"] * (self.problem.dtypes.indices is not None)
+        pairs = [*zip(self.roles, shapes, strict=True), *((role, self.shape) for role in results)]
+        views = []
+        for role, given in pairs:
+            shape, planes = getattr(self.problem.shapes, role), role not in ("weight", "bias")
+            order = (
+                self._move_channels(len(given), False) if planes and self.channels_last else None
+            )
+            shared = prod(given) != prod(shape)
+            views.append(View(role, order, (1, *shape[1:]) if shared else shape, shared))
+        return views
 
-    def operands(self, arrays: Any, results: Any, reshape: Any) -> Operands[Any]:
-        """Arrange the caller's arrays and the results, which are the values and any indices.
-
-        ``reshape(array, shape, broadcast_shape)`` belongs to the kind of array.
-        """
-        named = dict(zip(self.roles, arrays, strict=True))
-        named.update(zip((self.problem.result, "indices"), results, strict=False))
-        return Operands.of(
-            **{role: self.arrange(role, array, reshape) for role, array in named.items()}
-        )
+    def batch_axes(self) -> int:
+        """How many leading axes of the result count samples."""
+        return max(0, len(self.shape) - self.problem.rank - 1)

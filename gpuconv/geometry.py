@@ -134,7 +134,9 @@ class Axis(NamedTuple):
         low, high = (-self.before, self.end) if include_padding else (0, min(self.size, self.end))
         outputs = range(self.out) if outputs is None else outputs
         start = np.arange(outputs.start, outputs.stop, outputs.step) * self.stride - self.before
-        first, stop = (np.clip(-((start - at) // self.dilation), 0, self.taps) for at in (low, high))
+        first, stop = (
+            np.clip(-((start - at) // self.dilation), 0, self.taps) for at in (low, high)
+        )
         return np.maximum(stop - first, 0)
 
 

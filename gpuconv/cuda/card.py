@@ -73,11 +73,19 @@ class Card:
             16,
             self.threads_per_multiprocessor // threads,
             65536 // (threads * registers),
-            self.shared_per_multiprocessor // (shared_bytes + (1024 if self.arch >= 80 else 0) or 1),
+            self.shared_per_multiprocessor
+            // (shared_bytes + (1024 if self.arch >= 80 else 0) or 1),
         )
 
     def seconds(
-        self, *, blocks: int, threads: int, resident: int, clocks: float, waits: float, nbytes: float
+        self,
+        *,
+        blocks: int,
+        threads: int,
+        resident: int,
+        clocks: float,
+        waits: float,
+        nbytes: float,
     ) -> float:
         """The estimated time of one launch.
 

@@ -105,7 +105,9 @@ def _output(program: Any, name: str) -> bytes:
 
 def compile_kernel(kernel: Kernel) -> tuple[bytes, str]:
     """A fresh cubin, and the log of NVRTC and ptxas."""
-    (name, source), *headers = ((key.encode(), text.encode()) for key, text in kernel.files().items())
+    (name, source), *headers = (
+        (key.encode(), text.encode()) for key, text in kernel.files().items()
+    )
     names, texts = map(list, zip(*headers, strict=True))
     program = _nvrtc("CreateProgram", source, name, len(names), texts, names)
     options = [option.encode() for option in _options(kernel)]
