@@ -36,10 +36,11 @@ class Plan:
             f"{c.algorithm} ({'by name only' if isinf(c.seconds) else f'{c.seconds / best:.1f}x'})"
             for c in self.choices
         )
+        mode = "" if self.problem.pooling else self.problem.padding_mode
         rows = {
             "operation": f"{self.problem.kind}, precision={self.problem.precision!r}",
             "result": f"{self.shape} {self.dtype}",
-            "padding": f"{list(self.padding)} {self.problem.padding_mode * (not self.problem.pooling)}",
+            "padding": f"{list(self.padding)} {mode}",
             "work": f"{self.problem.flops:,} FLOPs, {self.problem.nbytes:,} bytes",
             "device": self.device,
             "algorithm": self.algorithm,
