@@ -1,0 +1,1 @@
+"""gpuconv beside its peers. `python -m benchmarks --help` lists the commands."""

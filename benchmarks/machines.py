@@ -1,0 +1,172 @@
+"""Where arrays live, how time is taken, and how fast the hardware can go, on either device."""
+
+import os
+import platform
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
+from math import ceil
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from gpuconv.cuda import compiler, runtime
+
+from .row import DTYPES, random
+
+
+class Machine:
+    """What the two devices share."""
+
+    device: str
+    tensor_device: str
+    block_seconds: float
+    """How long one contender is timed for before the next has its turn."""
+
+    def tensor(self, array):
+        """A PyTorch tensor with the same order in memory."""
+        import torch
+
+        if array.dtype == DTYPES["bf16"]:
+            return self.tensor(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array).to(self.tensor_device)
+
+    def to_host(self, result):
+        """Any contender's result, as a NumPy array of float32 or wider."""
+        if hasattr(result, "detach"):
+            result = (result.float() if result.element_size() == 2 else result).cpu().numpy()
+        elif runtime.is_device_array(result):
+            result = runtime.require().download(result)
+        return result.astype(np.float32) if result.itemsize == 2 else result
+
+    def samples(self, calls):
+        """Seconds a call, several times over. `calls` differ only in their buffers."""
+        turns = cycle(calls)
+        # Held results keep the allocator from handing out the same, cached, output every time.
+        held = deque(maxlen=len(calls) - 1)
+
+        def each_of(count):
+            return self.elapsed(lambda: held.extend(f() for f in islice(turns, count))) / count
+
+        warm = each_of(2 * len(calls) - 1)
+        count = ceil(self.block_seconds / 20 / warm)
+        deadline, times = time.perf_counter() + self.block_seconds, []
+        while len(times) < 2 or time.perf_counter() < deadline:
+            times.append(each_of(count))
+        return times
+
+    def seconds(self, call):
+        return median(self.samples([call]))
+
+
+class Cpu(Machine):
+    device = tensor_device = "cpu"
+    block_seconds = 0.12
+    pause_seconds = 0.15
+    """OpenBLAS's workers spin for 110 ms after a call, and would slow the next contender."""
+
+    def describe(self):
+        facts = Path("/proc/cpuinfo")
+        lines = facts.read_text().splitlines() if facts.exists() else []
+        models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+        return f"{next(models, platform.machine())}, {os.cpu_count()} cores"
+
+    def prepare(self, rows):
+        """Nothing is compiled on the CPU."""
+
+    def begin(self, row):
+        """Nor is there any setting to match."""
+
+    def place(self, array):
+        return array
+
+    def copies(self, nbytes):
+        return 1
+
+    def elapsed(self, work):
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def samples(self, calls):
+        time.sleep(self.pause_seconds)
+        return super().samples(calls)
+
+    def ceilings(self, side=1024):
+        """Bytes a second for a copy, and FLOPs a second for each kind of matrix product."""
+        source = random((16 * side, side), np.dtype(np.float32))
+        copy = partial(np.copyto, np.empty_like(source), source)
+        rates = {"copy": 2 * source.nbytes / self.seconds(copy)}
+        for name in ("f32", "f64"):
+            matrix = source[:side].astype(DTYPES[name])
+            rates[name] = 2 * side**3 / self.seconds(partial(np.matmul, matrix, matrix))
+        return rates
+
+
+class Gpu(Machine):
+    device = tensor_device = "cuda"
+    block_seconds = 0.02
+    most_copies = 256
+    """Rows so small that they would need more than this to leave L2 are bound by the host."""
+
+    def __init__(self):
+        self.gpu = runtime.require()
+        self.place = self.gpu.upload
+
+    def describe(self):
+        return self.gpu.card().name
+
+    def prepare(self, rows):
+        """Compile on every core at once: one after another would take most of the run."""
+        from .kernels import launches
+
+        card = self.gpu.card()
+        kernels = {launch.kernel for row in rows for _, launch in launches(row, card)}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for kernel in kernels:  # A failure comes up again, and is reported, with its row.
+                pool.submit(compiler.build, kernel)
+
+    def begin(self, row):
+        """Give PyTorch its best settings at the row's accuracy."""
+        import torch
+
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = row.fast
+        # Each library hoards freed memory where the other cannot have it.
+        torch.cuda.empty_cache()
+        self.gpu.cupy.get_default_memory_pool().free_all_blocks()
+
+    def copies(self, nbytes):
+        """How many sets of buffers to rotate, so that none is still in L2 when its turn comes."""
+        cache = self.gpu.cupy.cuda.Device().attributes["L2CacheSize"]
+        return min(self.most_copies, ceil(3 * cache / nbytes))
+
+    def elapsed(self, work):
+        # CuPy and PyTorch both work on the default stream, so these events time either.
+        cuda = self.gpu.cupy.cuda
+        start, stop = cuda.Event(), cuda.Event()
+        start.record()
+        work()
+        stop.record()
+        stop.synchronize()
+        return cuda.get_elapsed_time(start, stop) / 1e3
+
+    def ceilings(self, side=8192):
+        import torch
+
+        source = torch.rand(side, side, device=self.tensor_device) - 0.5
+        copy = partial(torch.empty_like(source).copy_, source)
+        rates = {"copy": 2 * source.nbytes / self.seconds(copy)}
+        for name, dtype in (
+            ("f16", torch.float16),
+            ("tf32", torch.float32),
+            ("f32", torch.float32),
+            ("f64", torch.float64),
+        ):
+            torch.backends.cuda.matmul.allow_tf32 = name == "tf32"
+            matrix = source.to(dtype)
+            rates[name] = 2 * side**3 / self.seconds(partial(torch.matmul, matrix, matrix))
+        return rates
