@@ -1,0 +1,65 @@
+"""The input gradient as stride-1 convolutions, one for each combination of `Axis.phases`."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+from math import prod
+from typing import Any
+
+from ..dtypes import is_whole
+from ..geometry import Phase
+from ..host import Run
+from ..patches import slices
+from ..problem import Operands, Problem
+from . import direct
+from .results import all_finite, fill_with_bias
+
+
+def _as_convolution(problem: Problem, phases: tuple[Phase, ...]) -> Problem:
+    return problem.but(
+        kind="conv",
+        axes=tuple(phase.axis for phase in phases),
+        channels=problem.filters,
+        filters=problem.channels,
+        x=problem.dtypes.y,
+        y=problem.dtypes.x,
+        padding_mode="zeros",
+    )
+
+
+def largest(problem: Problem) -> tuple[Problem, int] | None:
+    """The convolution of the phase with the most taps, and how many phases there are."""
+    per_axis = [axis.phases() for axis in problem.axes]
+    if not all(per_axis):
+        return None
+    phases = tuple(max(options, key=lambda phase: len(phase.taps)) for options in per_axis)
+    return _as_convolution(problem, phases), prod(map(len, per_axis))
+
+
+def input_gradient(problem: Problem, convolution: Callable[[Problem], Run]) -> Run:
+    """Run each phase with `convolution`. The problem's padding mode is ``"zeros"``."""
+    per_axis = [axis.phases() for axis in problem.axes]
+    reached = prod(sum(len(phase.cells) for phase in phases) for phases in per_axis)
+    gaps = reached < prod(problem.shapes.x[3:])
+    padded = any(phase.axis.padded for phases in per_axis for phase in phases)
+    check = padded and not is_whole(problem.dtypes.weight)
+    prepared = cache(convolution)
+    masked = cache(lambda part: direct.convolution(part, absent_padding=True))
+    steps = []
+    for phases in product(*per_axis):
+        part = _as_convolution(problem, phases)
+        cells, taps = slices(p.cells for p in phases), slices(p.taps for p in phases)
+        steps.append((part, prepared(part), (..., *cells), (..., *taps)))
+
+    def run(operands: Operands[Any]) -> None:
+        x, y, weight, bias = operands[:4]
+        if gaps:
+            fill_with_bias(problem, x, bias)
+        # Zeros can stand in for absent cells under any weight but NaN and Inf.
+        zeros_will_do = not check or all_finite(weight)
+        weight = weight.swapaxes(1, 2)
+        for part, step, cells, taps in steps:
+            views = Operands(y, x[cells], weight[taps], bias, None, None)
+            (step if zeros_will_do else masked(part))(views)
+
+    return run
