@@ -13,12 +13,15 @@ import argparse
 import json
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from gpuconv.cuda import runtime
+from gpuconv.cuda.card import REFERENCE_CARDS
 
 from . import machines, measure, report, workloads
 from .contenders import OURS
@@ -49,7 +52,7 @@ def run(args):
     device = _device(args)
     selected = workloads.interleaved(_selected(device, args.patterns))
     machine = machines.Gpu() if device == "cuda" else machines.Cpu()
-    machine.prepare([workload.row for workload in selected])
+    machine.prepare([workload.row for workload in selected], args.candidates)
     path = args.json or Path(f"results/{device}.json")
     options = {"rounds": args.rounds, "candidates": args.candidates}
     results = measure.run(tracked(selected), machine, path, **options)
@@ -75,6 +78,21 @@ def chart(args):
     print(f"Saved {path}")
 
 
+def kernels(args):
+    from . import kernel_report
+    from .kernels import examine
+
+    jobs = [(workload, arch) for arch in args.arch for workload in _selected("cuda", args.patterns)]
+    options = args.algorithm, not (args.static or args.check)
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        futures = {f"{arch} {w}": pool.submit(examine, w, arch, *options) for w, arch in jobs}
+        findings = [finding for job in tracked(futures) for finding in futures[job].result()]
+    if not findings:
+        sys.exit(f"algorithm {args.algorithm!r} can run none of these rows")
+    kernel_report.show(findings, args.details, args.sass)
+    return args.check and any(any(finding.faults()) for finding in findings)
+
+
 def pattern(text):
     try:
         return re.compile(text)
@@ -94,12 +112,23 @@ def main(argv):
         return subparser.add_argument
 
     running, listing = command("run", run), command("list", list_rows)
-    for option in (running, listing):
+    counting = command("kernels", kernels)
+    for option in (running, listing, counting):
         option("patterns", nargs="*", type=pattern, metavar="PATTERN")
+    for option in (running, listing):
         option("--device", choices=("cpu", "cuda"), help="default: the GPU, if there is one")
     running("--json", type=Path, help="where to write; default: results/DEVICE.json")
     running("--candidates", action="store_true", help="time every algorithm beside its model")
     running("--rounds", type=int, choices=range(1, 10), default=2, help="turns for each rival")
+    counting("--arch", nargs="+", choices=REFERENCE_CARDS, default=["sm_80", "sm_90", "sm_120"])
+    counting("--algorithm", default="auto", help="look at this one instead of the chosen one")
+    counting("--static", action="store_true", help="compile only: no bank conflicts or sectors")
+    counting(
+        "--check", action="store_true", help="fail on local memory in a main loop or a warning"
+    )
+    counting("--details", action="store_true", help="break the counts down by source line")
+    counting("--sass", action="store_true", help="also list each main loop")
+    counting("--jobs", type=int, help="processes; default: one for each core")
     command("table", table)("file", type=Path)
     charting = command("chart", chart)
     charting("file", type=Path)

@@ -13,7 +13,7 @@ from statistics import median
 
 import numpy as np
 
-from gpuconv.cuda import compiler, runtime
+from gpuconv.cuda import algorithms, compiler, runtime
 
 from .row import DTYPES, random
 
@@ -74,7 +74,7 @@ class Cpu(Machine):
         models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
         return f"{next(models, platform.machine())}, {os.cpu_count()} cores"
 
-    def prepare(self, rows):
+    def prepare(self, rows, candidates):
         """Nothing is compiled on the CPU."""
 
     def begin(self, row):
@@ -119,12 +119,15 @@ class Gpu(Machine):
     def describe(self):
         return self.gpu.card().name
 
-    def prepare(self, rows):
+    def prepare(self, rows, candidates):
         """Compile on every core at once: one after another would take most of the run."""
-        from .kernels import launches
-
-        card = self.gpu.card()
-        kernels = {launch.kernel for row in rows for _, launch in launches(row, card)}
+        programs = (algorithms.dense_programs(row.problem, self.gpu.card()) for row in rows)
+        kernels = {
+            launch.kernel: None
+            for recorded in programs
+            for choice in algorithms.choices(recorded)[: None if candidates else 1]
+            for launch in recorded[choice.algorithm].launches
+        }
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for kernel in kernels:  # A failure comes up again, and is reported, with its row.
                 pool.submit(compiler.build, kernel)

@@ -82,7 +82,7 @@ def table(title, *columns):
 
 def console():
     """A console that does not fold a table on its way to a file."""
-    return Console() if Console().is_terminal else Console(width=240)
+    return Console() if Console().is_terminal else Console(width=300)
 
 
 def _rows(results):

@@ -174,7 +174,7 @@ ROWS = [
     *vary(conv("dense", "audio-1d", 128, 128, (4096,), 7, batch=8), "first, f16"),
     #
     *vary(conv("tiny", "tiny-conv", 3, 4, (8, 8), 3, batch=1)),
-    *vary(image("tiny-filter", (6, 6), 3, "tiny", padding=0)),
+    *vary(image("tiny-filter", (6, 6), 3, "tiny")),
     *vary(replace(pool("max-tiny", 4, (8, 8), 2, 2, batch=1), family="tiny")),
     #
     *(
