@@ -25,7 +25,8 @@ ENGINE_OPTIONS = [
 ]
 _KERNEL_OPTIONS = [
     *_COMMON,
-    *("-nostdinc", "-nostdlib", "-g1", "-fno-plt", "-fno-asynchronous-unwind-tables"),
+    *("-nostdinc", "-nostdlib", "-fno-plt", "-fno-asynchronous-unwind-tables"),
+    *("-gdwarf-4", "-g1"),  # With DWARF 5, addr2line gets the names of some files wrong.
     # A hook before each access. -O0 misses some; more optimisation splits vector loads, and
     # deletes the very accesses that are at fault.
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
