@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .geometry import Axis, PaddingMode, as_slice, ceil_div, sources
-from .problem import Shape
+from .geometry import Axis, PaddingMode, Phase, as_slice, ceil_div, sources
+from .problem import Problem, Shape
 
 Block = tuple[range, ...]
 
@@ -78,6 +78,19 @@ def covering(axis: Axis, cells: range) -> range:
 def rebased(axis: Axis, cells: range) -> Axis:
     """The same windows on an input that holds only these consecutive cells."""
     return axis._replace(size=len(cells), before=axis.before + cells.start)
+
+
+def phase_problem(problem: Problem, phases: Sequence[Phase]) -> Problem:
+    """The convolution that computes one phase of an input gradient."""
+    return problem.but(
+        kind="conv",
+        axes=tuple(phase.axis for phase in phases),
+        channels=problem.filters,
+        filters=problem.channels,
+        x=problem.dtypes.y,
+        y=problem.dtypes.x,
+        padding_mode="zeros",
+    )
 
 
 def compact(axis: Axis) -> tuple[Axis, list[range]]:

@@ -7,24 +7,11 @@ from math import prod
 from typing import Any
 
 from ..dtypes import is_whole
-from ..geometry import Phase
 from ..host import Run
-from ..patches import slices
+from ..patches import phase_problem, slices
 from ..problem import Operands, Problem
 from . import direct
 from .results import all_finite, fill_with_bias
-
-
-def _as_convolution(problem: Problem, phases: tuple[Phase, ...]) -> Problem:
-    return problem.but(
-        kind="conv",
-        axes=tuple(phase.axis for phase in phases),
-        channels=problem.filters,
-        filters=problem.channels,
-        x=problem.dtypes.y,
-        y=problem.dtypes.x,
-        padding_mode="zeros",
-    )
 
 
 def largest(problem: Problem) -> tuple[Problem, int] | None:
@@ -33,7 +20,7 @@ def largest(problem: Problem) -> tuple[Problem, int] | None:
     if not all(per_axis):
         return None
     phases = tuple(max(options, key=lambda phase: len(phase.taps)) for options in per_axis)
-    return _as_convolution(problem, phases), prod(map(len, per_axis))
+    return phase_problem(problem, phases), prod(map(len, per_axis))
 
 
 def input_gradient(problem: Problem, convolution: Callable[[Problem], Run]) -> Run:
@@ -47,7 +34,7 @@ def input_gradient(problem: Problem, convolution: Callable[[Problem], Run]) -> R
     masked = cache(lambda part: direct.convolution(part, absent_padding=True))
     steps = []
     for phases in product(*per_axis):
-        part = _as_convolution(problem, phases)
+        part = phase_problem(problem, phases)
         cells, taps = slices(p.cells for p in phases), slices(p.taps for p in phases)
         steps.append((part, prepared(part), (..., *cells), (..., *taps)))
 
