@@ -1,0 +1,138 @@
+"""Say which device gpuconv will use, or compare every GPU algorithm with the CPU."""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import gpuconv
+
+from .cuda import compiler, runtime
+from .dtypes import Array
+
+Case = tuple[str, "partial[Any]"]
+
+
+def info() -> int:
+    """Say which device will be used and, if it is not the GPU, why."""
+    facts = {
+        "gpuconv": gpuconv.__version__,
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+    }
+    setting = os.environ.get("GPUCONV_DEVICE") or "auto"
+    try:
+        gpu = runtime.require()
+    except gpuconv.NoGpuError as error:
+        automatic, forced = f"cpu, because there is {error}", f"none, because there is {error}"
+    else:
+        card = gpu.card()
+        automatic = "cuda, for GPU arrays and for NumPy arrays whose work repays the copies"
+        forced = "cuda"
+        facts |= {
+            "CuPy": gpu.cupy.__version__,
+            "NVRTC": "{}.{}".format(*compiler.version()),
+            "GPU": f"{card.name}, sm_{card.arch}, {card.multiprocessors} multiprocessors",
+            "cache": str(compiler.cache_root()),
+        }
+    devices = {"auto": automatic, "cuda": forced, "cpu": "cpu"}
+    device = devices.get(setting, f"none, because the choices are {', '.join(devices)}")
+    facts["device"] = device if setting == "auto" else f"with GPUCONV_DEVICE={setting}, {device}"
+    print("\n".join(f"{name:<8} {value}" for name, value in facts.items()))
+    return 0
+
+
+def _cases() -> Iterator[Case]:
+    """Small calls that between them reach every algorithm. No size fills a tile evenly."""
+    rng = np.random.default_rng(0)
+
+    def whole(dtype: str, *shape: int) -> Array:
+        """Numbers so small that every order of summation is exact, even in float16."""
+        return rng.integers(0 if dtype == "uint8" else -2, 3, shape).astype(dtype)
+
+    def trained(name: str, x: Array, weight: Array, **options: Any) -> Iterator[Case]:
+        forward = partial(gpuconv.conv, x, weight, **options)
+        dy = whole(weight.dtype.name, *forward(device="cpu").shape)
+        yield name, forward
+        yield f"{name}, dx", partial(gpuconv.conv_grad_input, dy, weight, x.shape, **options)
+        yield f"{name}, dw", partial(gpuconv.conv_grad_weight, dy, x, weight.shape, **options)
+
+    for dtype in ("float32", "float16", "float64"):
+        x, weight = whole(dtype, 2, 9, 11, 32), whole(dtype, 40, 32, 3, 3)
+        yield from trained(f"dense {dtype}", x, weight, padding=1, channels_last=True)
+    x, weight, bias = whole("float32", 2, 32, 13, 9), whole("float32", 32, 32, 3, 3), [1.0] * 32
+    layer = partial(gpuconv.conv, x, weight, bias, 2, "same", activation="relu")
+    yield "dense, fast", partial(layer, precision="fast")
+    yield "transposed", partial(gpuconv.conv_transpose, x, weight, bias, 2)
+    yield from trained("depthwise", x, weight[:, :1], padding=1, groups=32)
+
+    reals = rng.standard_normal(x.shape, np.float32)
+    yield "reproducible", partial(gpuconv.conv, reals, weight, precision="reproducible")
+    photo, bank = whole("uint8", 37, 45, 3), whole("float32", 4, 3, 5, 5)
+    borders: dict[str, Any] = {"padding": "same", "padding_mode": "reflect"}
+    yield "uint8 photo", partial(gpuconv.conv2d, photo, bank, None, 2, channels_last=True)
+    image, taps = whole("float32", 50, 70), whole("float32", 9, 9)
+    yield "filter", partial(gpuconv.conv2d, image, taps, **borders)
+    rank_one = np.outer(taps[0], taps[1])
+    yield "filter, fast", partial(gpuconv.conv2d, image, rank_one, precision="fast")
+    yield "long sum", partial(gpuconv.conv1d, whole("float32", 20007), whole("float32", 20000))
+    yield "integer volume", partial(gpuconv.conv3d, whole("int32", 5, 6, 7), [[[1, -2]]] * 2)
+    yield "complex", partial(gpuconv.conv2d, image + 1j * image[::-1], taps[:3, :3] * (1 + 2j))
+
+    window: dict[str, Any] = {"kernel_size": (3, 3), "stride": 2, "padding": 1}
+    dy = whole("float32", 2, 32, 7, 5)
+    yield "max pool", partial(gpuconv.max_pool, x, **window)
+    yield "max pool, dx", partial(gpuconv.max_pool_grad, dy, x, **window)
+    window["divisor_override"] = 8  # Dividing by a power of two is exact.
+    yield "average pool", partial(gpuconv.avg_pool, x, **window)
+    yield "average pool, dx", partial(gpuconv.avg_pool_grad, dy, x.shape, **window)
+    yield "global pool", partial(gpuconv.max_pool, x, x.shape[2:])
+
+
+def _fault(call: "partial[Any]", algorithm: str, expected: Array) -> str | None:
+    """What is wrong with an algorithm's result, if anything."""
+    try:
+        result = call(device="cuda", algorithm=algorithm)
+    except Exception as error:  # Report it, and go on to the other algorithms.
+        return f"raised {error!r}"
+    # Transforms round even whole numbers, but by far less than the 1 that a lost term costs.
+    allowed = 0.01 if call.keywords.get("precision") == "fast" else 0
+    wrong = np.count_nonzero(~(np.abs(result - expected) <= allowed))
+    return f"{wrong} of {expected.size} cells differ from the CPU's" if wrong else None
+
+
+def check() -> int:
+    """Compare every algorithm that this GPU can run with the CPU."""
+    try:
+        card = runtime.require().card()
+    except gpuconv.NoGpuError as error:
+        print(f"Nothing to check: {error}", file=sys.stderr)
+        return 2
+    print(f"Comparing the {card.name} with the CPU. A first run compiles each kernel.")
+    faults = []
+    for name, call in _cases():
+        expected = call(device="cpu")
+        plan = gpuconv.explain(call.func, *call.args, **call.keywords, device="cuda")
+        for algorithm in plan.candidates:
+            faults.append(fault := _fault(call, algorithm, expected))
+            print(f"{name:<20} {algorithm:<10} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+    print(f"{faults.count(None)} of {len(faults)} agree.")
+    return int(any(faults))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m gpuconv", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    for command in (info, check):
+        commands.add_parser(command.__name__, help=command.__doc__).set_defaults(run=command)
+    run: Callable[[], int] = parser.parse_args(argv).run
+    return run()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
