@@ -1,0 +1,10 @@
+"""A pytest plugin for machines without xdist: `--shard=2/8` runs the third test of every eight."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", metavar="INDEX/COUNT")
+
+
+def pytest_collection_finish(session):
+    index, count = map(int, session.config.getoption("shard").split("/"))
+    session.items[:] = session.items[index::count]
