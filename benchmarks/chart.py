@@ -10,7 +10,7 @@ WIN, LOSS = "#4c9fd6", "#e8833a"
 
 def draw(results, path):
     device, classes = results["device"], by_class(results)
-    figure = Figure(figsize=(9, 1.7 + 0.34 * len(classes)), layout="constrained")
+    figure = Figure(figsize=(9, 2 + 0.34 * len(classes)), layout="constrained")
     axes = figure.subplots()
     labels, means, spread = [], [], [2]
     for place, (name, records) in enumerate(classes.items()):
@@ -39,7 +39,7 @@ def draw(results, path):
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.secondary_yaxis("right").set_ticks(range(len(means)), means)
     marks = {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
-    axes.legend(marks.values(), marks, loc="lower left", frameon=False)
+    figure.legend(marks.values(), marks, loc="outside lower right", ncols=2, frameon=False)
     mean, counted = overall(results)
     summary = f"\n{mean.ratio:.2f}x over the {len(counted)} classes with a target" if mean else ""
     axes.set_title(f"gpuconv on {results['hardware']}{summary}")
