@@ -1,10 +1,11 @@
 """How the caller's arrays map onto a problem's operands, and how a result is laid out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .arguments import Pairs
 from .dtypes import DType
@@ -117,11 +118,14 @@ class Call:
         moved = (*range(first + 1, ndim), first) if last else (ndim - 1, *range(first, ndim - 1))
         return (*range(first), *moved)
 
-    def result_layout(self) -> tuple[Shape, Shape | None]:
-        """The shape to allocate and, if one is needed, the permutation that gives the result.
+    @cached_property
+    def result_dtypes(self) -> tuple[DType, ...]:
+        """Of the values and, if they are wanted, the indices."""
+        indices = self.problem.dtypes.indices
+        return (self.problem.dtype,) if indices is None else (self.problem.dtype, indices)
 
-        Like NumPy's own functions, a result keeps its input's order in memory.
-        """
+    @cached_property
+    def _result_layout(self) -> tuple[Shape, Shape | None]:
         stored_last = self.problem.channels_last
         if stored_last == self.channels_last or self.problem.result == "weight":
             return self.shape, None
@@ -129,9 +133,14 @@ class Call:
         back = self._move_channels(len(self.shape), self.channels_last)
         return tuple(self.shape[axis] for axis in to_memory), back
 
+    def allocate(self, empty: Callable[[Shape, DType], Any], dtype: DType) -> Any:
+        """A new result. Like NumPy's own, it keeps its input's order in memory."""
+        shape, back = self._result_layout
+        return empty(shape, dtype) if back is None else empty(shape, dtype).transpose(*back)
+
     def views(self, shapes: Sequence[Shape]) -> list[View]:
         """How to arrange the caller's arrays, which have these shapes, and then the results."""
-        results = [self.problem.result] + ["indices"] * (self.problem.dtypes.indices is not None)
+        results = (self.problem.result, "indices")[: len(self.result_dtypes)]
         pairs = [*zip(self.roles, shapes, strict=True), *((role, self.shape) for role in results)]
         views = []
         for role, given in pairs:

@@ -11,7 +11,7 @@ from . import cpu, dtypes
 from .arguments import Common, DeviceName, flag, one_of
 from .arrays import adopt, adopt_out
 from .call import Call, Settings, Spec
-from .cuda import card, runtime
+from .cuda import algorithms, calls, card, runtime, transfers
 from .host import Step, host_step
 from .lowering import real_problem
 from .plan import Plan
@@ -156,27 +156,31 @@ def _prepare(
         raise ValueError(f"the arrays are on GPUs {sorted(indices)}; copy them to one GPU first")
 
     device, why = _choose_device(call.problem, request, bool(resident))
-    if device == "cuda" or resident:
-        from .cuda import calls  # Only now: `import gpuconv` stays light.
+    on_gpu, explaining = device == "cuda", EXPLAIN in common
 
-        session = calls.Session(call, arrays, out, lead=names.index("x") if "x" in names else 0)
-    explaining = EXPLAIN in common
-    choices = session.choices() if device == "cuda" else _cpu_choices(call.problem)
-    if explaining:
+    def plan(choices: Sequence[Choice]) -> Plan:
         algorithm = _pick(choices, request.algorithm, device)
         how = "the lowest modelled cost" if request.algorithm == "auto" else "asked for by name"
         reason = f"{why}; {algorithm}: {how}"
-        plan = Plan(device, algorithm, call.shape, call.padding, reason, call.problem, (*choices,))
-        return lambda *_: plan, False
-    if device == "cuda":
-        return session.step(lambda offers: _pick(offers, request.algorithm, device))
+        return Plan(device, algorithm, call.shape, call.padding, reason, call.problem, (*choices,))
 
-    algorithm = _pick(choices, request.algorithm, device)
+    everywhere = len(resident) == len(arrays) + (out is not None)
+    if resident and not (on_gpu and everywhere) and not explaining:
 
-    def on_host(arrays: Sequence[Any], out: Any) -> Step:
-        return host_step(call, arrays, out, lambda problem: cpu.prepare(problem, algorithm))
+        def rerun(moved: Sequence[Any], out: Any) -> Any:
+            settled: Any = {**common, "device": device, "out": out}
+            return run(describe, names, (*moved, None)[: len(names)], options, settled)
 
-    return session.downloading(on_host) if resident else on_host(arrays, out), True
+        lead = values[names.index("x") if "x" in names else 0]
+        gpu, back = runtime.require(), runtime.is_device_array(lead)
+        return transfers.moving(gpu, indices.pop(), on_gpu, back, rerun), True
+    if on_gpu:
+        index = indices.pop() if indices else None
+        return calls.prepare(call, arrays, out, index, everywhere, plan, explaining)
+    chosen = plan(_cpu_choices(call.problem))
+    if explaining:
+        return lambda *_: chosen, False
+    return host_step(call, arrays, out, lambda part: cpu.prepare(part, chosen.algorithm)), True
 
 
 def _cpu_choices(problem: Problem) -> list[Choice]:
@@ -197,8 +201,6 @@ def _choose_device(problem: Problem, request: _Request, resident: bool) -> tuple
         return "cpu", "too little work to repay copies to a GPU"
     if (gpu := runtime.optional()) is None:
         return "cpu", "there is no usable GPU"
-    from .cuda import algorithms
-
     offers = algorithms.choices(algorithms.dense_programs(problem, gpu.card()))
     if not cpu_has_it:
         return "cuda", f"the CPU cannot run {request.algorithm!r}"

@@ -27,6 +27,10 @@ def checked(name: str, dtype: DType) -> DType:
     floats = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
     if not is_whole(dtype) and dtype.name not in floats:
         raise TypeError(f"{name} has dtype {dtype}; use bool, an integer or one of {floats}")
+    return native(dtype)
+
+
+def native(dtype: DType) -> DType:
     return dtype if dtype.isnative else dtype.newbyteorder()
 
 

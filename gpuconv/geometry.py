@@ -22,6 +22,10 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(0, at_least - 1).bit_length()
+
+
 def as_slice(cells: range) -> slice:
     """The slice that selects a range of non-negative indices, descending and empty ones too."""
     if not cells:
@@ -129,13 +133,18 @@ class Axis(NamedTuple):
         remainders = sorted(self.positions(tap).start % self.stride for tap in range(distinct))
         return [self.phase(remainder) for remainder in remainders if remainder < self.size]
 
+    def counted(self, include_padding: bool) -> range:
+        """The positions that count in an average: the real cells, or all of the padded input."""
+        return range(-self.before, self.end) if include_padding else range(min(self.size, self.end))
+
     def counts(self, include_padding: bool, outputs: range | None = None) -> NDArray[np.int64]:
-        """How many taps of each window land on real cells, or within the padded input."""
-        low, high = (-self.before, self.end) if include_padding else (0, min(self.size, self.end))
+        """How many taps of each window land on `counted` positions."""
+        counted = self.counted(include_padding)
         outputs = range(self.out) if outputs is None else outputs
         start = np.arange(outputs.start, outputs.stop, outputs.step) * self.stride - self.before
         first, stop = (
-            np.clip(-((start - at) // self.dilation), 0, self.taps) for at in (low, high)
+            np.clip(-((start - position) // self.dilation), 0, self.taps)
+            for position in (counted.start, counted.stop)
         )
         return np.maximum(stop - first, 0)
 

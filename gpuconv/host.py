@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays import same_file
 from .call import Call, merged_stride
-from .dtypes import INT64, Array
+from .dtypes import Array
 from .problem import Operands, Problem
 
 Run = Callable[[Operands[Any]], None]
@@ -24,22 +24,16 @@ def host_step(
     call: Call, arrays: Sequence[Array], out: Any, prepare: Callable[[Problem], Run]
 ) -> Step:
     """Do all that depends only on shapes and strides, and return the rest as a function."""
-    layout, back = call.result_layout()
-    dtypes = [call.problem.dtype] + [INT64] * (call.problem.dtypes.indices is not None)
-
-    def allocate(dtype: Any) -> Array:
-        array = np.empty(layout, dtype)
-        return array if back is None else array.transpose(back)
-
+    allocate, dtypes = call.allocate, call.result_dtypes
     examples = [*arrays, *([] if out is None else [out])]
     fill = _filler(call, examples, prepare) if prod(call.shape) else lambda _: None
 
     def step(arrays: Sequence[Array], out: Array | None) -> Any:
         if out is None:
-            results = [allocate(dtype) for dtype in dtypes]
+            results = [allocate(np.empty, dtype) for dtype in dtypes]
             fill([*arrays, *results])
         else:
-            results = [out, *map(allocate, dtypes[1:])]
+            results = [out, *[allocate(np.empty, dtype) for dtype in dtypes[1:]]]
             fill([*(_apart(array, out) for array in arrays), *results])
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -6,10 +6,12 @@ from .dtypes import DType, real_dtype
 from .problem import Operands, Problem, Shape
 
 
-class Device(Protocol):
-    """What lowering needs. NumPy does each step at once; a GPU program records it."""
-
+class Allocator(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Any: ...
+
+
+class Device(Allocator, Protocol):
+    """What lowering needs. NumPy does each step at once; a GPU program records it."""
 
     def copy(self, source: Any, target: Any, *, negate: bool = False, add: bool = False) -> None:
         """``target = source`` or ``target += source``, broadcast and cast. None is zero."""
@@ -121,7 +123,7 @@ def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) 
     device.copy(doubled_result[:, :, 1::2], result.imag)
 
 
-def empty_planes(device: Device, shape: Shape, dtype: DType, channels_last: bool) -> Any:
+def empty_planes(device: Allocator, shape: Shape, dtype: DType, channels_last: bool) -> Any:
     """Scratch of shape ``(N, G, C, *spatial)`` in either memory layout."""
     if not channels_last:
         return device.empty(shape, dtype)

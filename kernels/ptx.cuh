@@ -98,9 +98,9 @@ __device__ void load_matrices(unsigned (&fragment)[4], const void* row) {
 // Each `mma_*` is sum += A B, with `sum[i]` at row g + 8 (i / 2), column 2t + i % 2 of a 16x8 tile.
 // Register i of A holds row g + 8 (i % 2), and each register of B holds column g. Along the sum,
 // A's register i and B's register j hold the 32-bit words t + 4 (i / 2) and t + 4j.
-#define MMA_32_BYTES(instruction)                                                      \
+#define MMA_32_BYTES(instruction)                                                    \
   asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                         \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 __device__ inline void mma_float16(float (&sum)[4], const unsigned (&a)[4],

@@ -1,4 +1,4 @@
-// The names that the generated `config.cuh` may use, and conversions between the cell types.
+// The vocabulary of `config.cuh`, which Python generates for each specialisation of a kernel.
 #pragma once
 #include "ptx.cuh"
 
@@ -21,9 +21,54 @@ struct bfloat16_t {
   uint16_t bits;
 };
 
-enum class Mode { zeros, reflect, symmetric, replicate, circular };
-
 template <class A, class B>
 constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
+
+template <bool FIRST, class A, class B>
+struct Choose {
+  using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choose<FIRST, A, B>::Type;
+
+enum class Mode { zeros, reflect, symmetric, replicate, circular };
+
+// What a window does with its cells; see combine.cuh.
+enum class Op { convolve, max, argmax, mean, route, spread };
+
+// What copy.cu does to each cell.
+enum class Transform { convert, negate, saturate, round_tf32, split_tf32 };
+
+// How gemm.cu multiplies.
+enum class Core { fma, mma, wgmma };
+
+// Four numbers, one for each axis of a shared-memory tile.
+struct Box {
+  int plane, channel, y, x;
+};
+
+// Where a tile's cells are in shared memory, and how they travel; see staging.cuh.
+struct Layout {
+  Box extent;    // cells along each axis
+  Box spread;    // threads along each axis while copying
+  Box copy;      // cells in one copy: more than 1 along `plane` or `x`, or along neither
+  bool by_cell;  // whether global memory holds a cell's planes and channels side by side
+  int word;      // cells along x in one shared-memory access
+  int phases;    // words along x between neighbouring threads
+  int channel_pitch, row_pitch, phase_pitch, word_pitch, cells;
+};
+
+// A window sliding along one of a tile's two axes. Output r's tap t reads the tile's cell
+// (r * stride + t * dilation + shift) / up, if that is whole. Going forward, `up` is 1. A
+// transposed operation has its stride in `up`, 1 in `stride`, and counts taps from the last.
+struct Slide {
+  int taps, stride, dilation, up, shift;
+  int outputs;  // of one thread
+  int threads;
+};

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..dtypes import DType
 from ..geometry import ceil_div
 
 
@@ -36,6 +37,11 @@ EFFICIENCY = {
     "mma": 0.45,
     "wgmma": 0.65,
 }
+INT64_RATE = 16
+"""Multiply-adds a clock: each takes four 32-bit ones."""
+SPARE_REGISTERS = 24
+SIMPLE_THREADS = 256
+"""The block size of kernels whose threads work alone."""
 LAUNCH_SECONDS = 3e-6
 LATENCY_CLOCKS = 700
 """A round trip to device memory."""
@@ -67,6 +73,17 @@ class Card:
     def rates(self) -> Rates:
         return RATES[max((arch for arch in RATES if arch <= self.arch), default=min(RATES))]
 
+    @property
+    def issue_rate(self) -> float:
+        """Instructions a clock on one multiprocessor, counting each thread's."""
+        return 128 * EFFICIENCY["issue"]
+
+    def fma_rate(self, sums: DType) -> float:
+        """Multiply-adds a clock on one multiprocessor, without tensor cores."""
+        if sums.itemsize <= 4:
+            return self.rates.float32
+        return self.rates.float64 if sums.kind == "f" else INT64_RATE
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """Blocks that fit on a multiprocessor together."""
         return min(
@@ -76,6 +93,10 @@ class Card:
             self.shared_per_multiprocessor
             // (shared_bytes + (1024 if self.arch >= 80 else 0) or 1),
         )
+
+    def promised_blocks(self, threads: int, registers: int, resident: int) -> int:
+        """The launch bound for a kernel, with room to spare so that ptxas does not spill."""
+        return max(1, min(resident, 65536 // (threads * (registers + SPARE_REGISTERS))))
 
     def seconds(
         self,
@@ -100,6 +121,19 @@ class Card:
         # Limits overlap imperfectly, so the lesser ones still count for a little.
         limits = busy / self.clock, waiting / self.clock, memory
         return LAUNCH_SECONDS + float(sum(limit**3 for limit in limits) ** (1 / 3))
+
+    def simple_seconds(
+        self, threads: int, instructions: float, loads: float, nbytes: float
+    ) -> float:
+        """The estimated time of small blocks whose threads each wait for `loads` loads in turn."""
+        return self.seconds(
+            blocks=ceil_div(threads, SIMPLE_THREADS),
+            threads=SIMPLE_THREADS,
+            resident=self.resident_blocks(SIMPLE_THREADS, 40, 0),
+            clocks=SIMPLE_THREADS * instructions / self.issue_rate,
+            waits=loads,
+            nbytes=nbytes,
+        )
 
 
 # One card of each architecture that the kernels are compiled and simulated for.

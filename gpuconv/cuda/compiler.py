@@ -54,12 +54,17 @@ class Kernel:
 
 
 def _declaration(name: str, value: Any) -> str:
-    """Dtypes become aliases, tuples arrays, and strings the enumerators of ``types.cuh``."""
     if isinstance(value, np.dtype):
         return f"using {name} = {value.name}_t;"
-    if isinstance(value, tuple):
-        return f"constexpr int {name}[] = {{{', '.join(map(str, value))}}};"
-    return f"constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};"
+    return f"constexpr auto {name} = {_literal(value)};"
+
+
+def _literal(value: Any) -> str:
+    """Named tuples become the structs of ``types.cuh``, and strings its enumerators."""
+    if hasattr(value, "_asdict"):
+        fields = (f".{name} = {_literal(field)}" for name, field in value._asdict().items())
+        return f"{type(value).__name__}{{{', '.join(fields)}}}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array
+from ..dtypes import Array, native
 from . import compiler
 from .card import REFERENCE_CARDS, Card
 
@@ -33,6 +33,9 @@ class Runtime:
         self.current_device = cupy.cuda.runtime.getDevice
         self.on_device = cupy.cuda.Device
         self.out_of_memory = cupy.cuda.memory.OutOfMemoryError
+        self.verdicts: dict[Any, bool] = {}
+        """The outcomes of the tensor-core checks."""
+        self._captured: list[Any] = []
         self._cards: dict[int, Card] = {}
         self._functions: dict[tuple[compiler.Kernel, int], Any] = {}
 
@@ -70,24 +73,50 @@ class Runtime:
     def capturing(self) -> bool:
         return bool(self.cupy.cuda.get_current_stream().is_capturing())
 
+    def scratch(self, nbytes: int) -> Any:
+        """Memory from CuPy's pool, which may reuse it on this stream once it is dropped."""
+        memory = self.cupy.empty(nbytes, np.uint8).data
+        if self.capturing():  # The graph will write here whenever it is launched.
+            self._captured.append(memory)
+        return memory
+
     def free_bytes(self) -> int:
         pooled = self.cupy.get_default_memory_pool().free_bytes()
         return int(self.cupy.cuda.runtime.memGetInfo()[0] + pooled)
 
-    def upload(self, array: Array) -> Any:
-        """A device copy with the same order in memory, in native byte order."""
-        order = memory_order(array)
-        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-        dense = np.ascontiguousarray(array.transpose(order), native)
-        copy = self.cupy.empty(dense.shape, native)
-        copy.set(dense)
-        return copy.transpose(*np.argsort(order).tolist())
+    def driver_version(self) -> int:
+        return int(self.cupy.cuda.runtime.driverGetVersion())
 
-    def download(self, array: Any) -> Array:
-        """A host copy with the same order in memory."""
+    def empty_like(self, array: Any) -> Any:
+        """A dense device array with the same order in memory, in native byte order."""
         order = memory_order(array)
-        copy: Array = array.transpose(*order).get()
-        return copy.transpose(np.argsort(order))
+        dense = self.cupy.empty([array.shape[axis] for axis in order], native(array.dtype))
+        return dense.transpose(*np.argsort(order).tolist())
+
+    def upload(self, array: Array) -> Any:
+        copy, order = self.empty_like(array), memory_order(array)
+        copy.transpose(*order).set(np.ascontiguousarray(array.transpose(order), copy.dtype))
+        return copy
+
+    def download(self, array: Any, out: Array | None = None) -> Array:
+        """A host copy: `out`, or a new array with the same order in memory."""
+        order = memory_order(array if out is None else out)
+        source = array.transpose(*order)
+        if out is None:
+            return np.transpose(source.get(), np.argsort(order))
+        target = out.transpose(order)
+        if target.flags.c_contiguous and target.dtype == source.dtype:
+            source.get(out=target)
+        else:
+            target[...] = source.get()
+        return out
+
+    def clone(self, array: Any, extent: range) -> Any:
+        """A copy with the same strides and alignment. `extent` is the array's, in bytes."""
+        skew = (array.data.ptr + extent.start) % 16
+        memory = self.scratch(skew + len(extent)) + skew
+        memory.copy_from_device_async(array.data + extent.start, len(extent))
+        return self.cupy.ndarray(array.shape, array.dtype, memory + -extent.start, array.strides)
 
 
 def memory_order(array: Any) -> list[int]:

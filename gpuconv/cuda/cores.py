@@ -1,0 +1,99 @@
+"""The cores of the implicit GEMM: which problems each can multiply, in which tiles, how fast."""
+
+from typing import NamedTuple
+
+from ..dtypes import FLOAT32, FLOAT64, DType, is_half
+from ..problem import Problem
+from .card import EFFICIENCY, Card
+from .program import require
+
+
+class Shape(NamedTuple):
+    """A block's tile and a warp's, and about how many registers a thread then needs."""
+
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+    registers: int
+
+
+class Core(NamedTuple):
+    name: str
+    """The enumerator in ``types.cuh``."""
+    factor: DType
+    rate: float
+    """Multiply-adds a clock on one multiprocessor, as expected in practice."""
+    shapes: tuple[Shape, ...]
+    transform: str = "convert"
+    """What the packing pass must do to the factors."""
+
+    @property
+    def split(self) -> bool:
+        return self.transform == "split_tf32"
+
+    def threads(self, shape: Shape) -> int:
+        teams = shape.rows // shape.warp_rows * (shape.columns // shape.warp_columns)
+        return teams * (128 if self.name == "wgmma" else 32)
+
+
+_SMALL = Shape(64, 64, 32, 32, 128), Shape(128, 32, 32, 32, 128)
+_FMA = Shape(128, 128, 32, 64, 255), Shape(128, 64, 32, 64, 255), *_SMALL
+_WIDE_CELLS = Shape(128, 64, 32, 32, 255), *(shape._replace(registers=168) for shape in _SMALL)
+_MMA = (
+    Shape(128, 128, 64, 64, 255),
+    Shape(256, 64, 64, 64, 255),
+    Shape(128, 64, 64, 32, 168),
+    *_SMALL,
+)
+_MMA_SPLIT = Shape(128, 128, 64, 32, 255), Shape(128, 64, 64, 32, 255), *_SMALL
+_MMA_FLOAT64 = Shape(128, 128, 64, 32, 255), *_WIDE_CELLS
+_WGMMA = Shape(128, 128, 64, 128, 255), Shape(64, 128, 64, 128, 255), Shape(128, 256, 64, 256, 255)
+
+
+def _factor(problem: Problem) -> DType:
+    """16-bit factors stay so, also under a float32 result: their products are exact in float32."""
+    first, second = (d for role, d in problem.dtypes._asdict().items() if role in _factors(problem))
+    return (
+        first
+        if first == second and is_half(first) and problem.sum_dtype == FLOAT32
+        else problem.sum_dtype
+    )
+
+
+def _factors(problem: Problem) -> set[str]:
+    return {"x", "y", "weight"} - {problem.result}
+
+
+def fma(problem: Problem, card: Card) -> Core:
+    sums = problem.sum_dtype
+    rate = card.fma_rate(sums) * EFFICIENCY["fma"]
+    return Core("fma", sums, rate, _FMA if sums.itemsize == 4 else _WIDE_CELLS)
+
+
+def mma(problem: Problem, card: Card) -> Core:
+    factor, rate = _factor(problem), card.rates.tensor16 * EFFICIENCY["mma"]
+    require(card.arch >= (75 if factor.name == "float16" else 80))
+    if factor == FLOAT64:
+        return Core("mma", factor, card.rates.tensor64 * EFFICIENCY["fma"], _MMA_FLOAT64)
+    require(is_half(factor) or (factor == FLOAT32 and problem.precision == "fast"))
+    return Core("mma", factor, rate * 2 / factor.itemsize, _MMA)
+
+
+def tf32x3(problem: Problem, card: Card) -> Core:
+    """Three TF32 products lose about four roundings a term, which 16 terms or more can hide."""
+    summed = {"conv": problem.channels * problem.taps, "grad_input": problem.filters * problem.taps}
+    terms = summed.get(problem.kind, problem.batch * problem.windows)
+    require(card.arch >= 80 and _factor(problem) == FLOAT32 and terms >= 16)
+    rate = card.rates.tensor16 * EFFICIENCY["mma"] / 6
+    return Core("mma", FLOAT32, rate, _MMA_SPLIT, "split_tf32")
+
+
+def wgmma(problem: Problem, card: Card) -> Core:
+    require(card.arch == 90 and problem.kind != "grad_weight")
+    factor, rate = _factor(problem), card.rates.tensor16 * EFFICIENCY["wgmma"]
+    if factor == FLOAT32 and problem.precision != "fast":
+        return tf32x3(problem, card)._replace(name="wgmma", rate=rate / 6, shapes=_WGMMA[:2])
+    require(is_half(factor) or factor == FLOAT32)
+    transform = "convert" if is_half(factor) else "round_tf32"
+    return Core("wgmma", factor, rate * 2 / factor.itemsize, _WGMMA, transform)

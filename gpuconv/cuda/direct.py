@@ -1,0 +1,51 @@
+"""One thread for each output cell: ``direct.cu``. It runs every convolution and gradient."""
+
+from typing import Any
+
+from ..geometry import ceil_div
+from ..problem import Operands, Problem, reproducible_slices, swap, swap_operands
+from . import params, slices
+from .card import SIMPLE_THREADS
+from .program import Divisor, Program, require
+
+
+def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+    require(not problem.pooling)
+    if problem.kind != "grad_weight":
+        _launch(program, problem, operands, 1)
+        return
+    count, weight = reproducible_slices(problem), operands.weight
+    if count > 1:
+        operands = operands._replace(
+            weight=slices.partial_sums(program, weight, count, problem.sum_dtype, False)
+        )
+    _launch(program, swap(problem), swap_operands(operands), count)
+    if count > 1:
+        slices.record_sum(program, operands.weight, count, weight)
+
+
+def _launch(program: Program, problem: Problem, operands: Operands[Any], count: int) -> None:
+    source, result, weight = params.flow(problem, operands)
+    threads, terms = result.size * count, params.terms(problem) / count
+    instructions = 60 + terms * (16 + 14 * problem.rank)
+    program.launch(
+        "direct",
+        {
+            **params.window_constants(problem),
+            **params.epilogue_constants(problem.sum_dtype, operands.bias, result),
+            "Source": source.dtype,
+            "Weight": weight.dtype,
+        },
+        [source, weight, operands.bias, result],
+        [
+            params.convolution(problem, source, weight),
+            params.numbering(result),
+            result.steps,
+            params.epilogue(operands.bias, problem.relu),
+            [Divisor(count), result.size],
+        ],
+        blocks=ceil_div(threads, SIMPLE_THREADS),
+        threads=SIMPLE_THREADS,
+        seconds=program.card.simple_seconds(threads, instructions, 1 + terms / 3, problem.nbytes),
+        contract=False,
+    )

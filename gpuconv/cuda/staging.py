@@ -1,0 +1,189 @@
+"""The shapes of shared-memory tiles, as ``staging.cuh`` reads them, and what staging costs."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from math import gcd, prod
+from typing import Any, NamedTuple
+
+from ..geometry import Axis, ceil_div, power_of_two, round_up
+from ..problem import Operands, Problem
+from . import params
+from .tensor import Tensor
+
+
+class Box(NamedTuple):
+    plane: int
+    channel: int
+    y: int
+    x: int
+
+
+class Slide(NamedTuple):
+    """A window along one axis of a tile; see ``types.cuh``."""
+
+    taps: int
+    stride: int
+    dilation: int
+    up: int
+    shift: int
+    outputs: int
+    threads: int = 1
+
+    @property
+    def step(self) -> int:
+        """Source cells between neighbouring threads."""
+        return self.outputs * self.stride // self.up
+
+    @property
+    def tile(self) -> int:
+        return self.outputs * self.threads
+
+    def window(self, taps: int | None = None) -> int:
+        """Source cells that one thread reads."""
+        last = (self.outputs - 1) * self.stride + ((taps or self.taps) - 1) * self.dilation
+        return (last + self.shift) // self.up + 1
+
+    @property
+    def staged(self) -> int:
+        """Source cells that the block reads."""
+        return (self.threads - 1) * self.step + self.window()
+
+
+def slide(axis: Axis, transposed: bool, outputs: int, align: int = 1) -> tuple[Slide, int]:
+    """A slide whose tiles start on multiples of `align` cells, and how early the first starts."""
+    stride, up = (1, axis.stride) if transposed else (axis.stride, 1)
+    before = axis.span - 1 - axis.before if transposed else axis.before
+    shift = -before % (up * align)
+    dilation = axis.dilation if axis.taps > 1 else 1
+    return Slide(axis.taps, stride, dilation, up, shift, outputs), (before + shift) // up
+
+
+class Access(NamedTuple):
+    """How an ``(N, G, C, *spatial)`` array lies in global memory."""
+
+    itemsize: int
+    by_cell: bool = False
+    along_planes: int = 1
+    """The cells that one aligned access can take."""
+    along_x: int = 1
+    cell: int = 1
+    """If `by_cell`, the planes and channels that lie side by side."""
+
+    @classmethod
+    def of(cls, *tensors: Tensor) -> "Access":
+        """What holds for each of several arrays of one shape. The first sets the cell size."""
+        first = tensors[0]
+        planes, x = (min(tensor.vector(axis) for tensor in tensors) for axis in (1, -1))
+        return cls(
+            first.dtype.itemsize, params.stored_last(first), planes, x, prod(first.shape[1:3])
+        )
+
+    def widths(self, planes: int, step: int) -> tuple[int, Box]:
+        """The word, and the cells in one copy, for threads that are `step` cells apart."""
+        if min(planes, self.along_planes) > 1:
+            return 1, Box(min(planes, self.along_planes), 1, 1, 1)
+        word = gcd(step, 16 // self.itemsize)
+        return word, Box(1, 1, 1, gcd(word, self.along_x))
+
+    def lanes(self, planes: int, step: int) -> int:
+        """How many neighbouring threads must read neighbouring words to avoid bank conflicts."""
+        return min(32, 128 // (self.widths(planes, step)[0] * self.itemsize))
+
+
+class Layout(NamedTuple):
+    """A tile in shared memory; see ``types.cuh``."""
+
+    extent: Box
+    spread: Box
+    copy: Box
+    by_cell: bool
+    word: int
+    phases: int
+    channel_pitch: int
+    row_pitch: int
+    phase_pitch: int
+    word_pitch: int
+    cells: int
+
+
+class Staged(NamedTuple):
+    """A layout, and the cost of filling or emptying it once."""
+
+    layout: Layout
+    nbytes: int
+    instructions: float
+    """For one thread."""
+    waits: float
+    traffic: float
+    """Bytes in the sectors touched."""
+
+
+@lru_cache(maxsize=1 << 14)
+def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
+    """Lay out a box whose readers are `step` cells apart along x."""
+    size = access.itemsize
+    word, copy = access.widths(extent.plane, step)
+    extent = extent._replace(x=round_up(extent.x, word))
+    phases = step // word
+    # Copies run along x or channels, so a spare word keeps those off each other's banks.
+    word_pitch = word * (extent.plane + (copy.plane == 1 and extent.plane * word * size >= 128))
+    phase_pitch = ceil_div(extent.x, step) * word_pitch
+    row_pitch = phases * phase_pitch
+    channel_pitch = extent.y * row_pitch + (16 // size if extent.channel > 1 else 0)
+    cells = extent.channel * channel_pitch
+
+    counts = [ceil_div(cells, width) for cells, width in zip(extent, copy, strict=True)]
+    width = prod(copy) * size
+    spread = _spread(
+        counts, (1, 0, 3, 2) if access.by_cell else (3, 2, 1, 0), 128 // width, threads
+    )
+    trips = [ceil_div(count, along) for count, along in zip(counts, spread, strict=True)]
+    run = (extent.plane * extent.channel if access.by_cell else extent.x) * size
+    whole = access.by_cell and extent.plane * extent.channel >= access.cell
+    sectors = (
+        run if whole else min(max(run, 48), access.cell * size) if access.by_cell else run + 16
+    )
+    pitches = channel_pitch, row_pitch, phase_pitch, word_pitch
+    return Staged(
+        Layout(extent, spread, copy, access.by_cell, word, phases, *pitches, cells),
+        nbytes=round_up(cells * size, 16),
+        instructions=10 + 9 * prod(trips) + 6 * sum(trips),
+        waits=1 if width >= 4 else ceil_div(prod(trips), 8),
+        traffic=prod(extent) * size * sectors / run,
+    )
+
+
+def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -> Box:
+    """Place threads along the axes: first a cache line's worth, then for the fewest trips."""
+    spread = [1, 1, 1, 1]
+    for axis in order[: 1 if order[0] == 3 else 3]:
+        spread[axis] = min(power_of_two(counts[axis]), max(1, min(run, 32) // prod(spread)))
+
+    def gain(axis: int) -> float:
+        return ceil_div(counts[axis], spread[axis]) / ceil_div(counts[axis], 2 * spread[axis])
+
+    while prod(spread) < threads:
+        spread[max(order, key=gain)] *= 2
+    return Box(*spread)
+
+
+def powers_of_two(up_to: int, most: int) -> list[int]:
+    """1, 2, 4... as far as the first that covers `up_to`, and no further than `most`."""
+    return [1 << n for n in range(min(power_of_two(up_to), most).bit_length())]
+
+
+def thread_grids(threads: int, rows: int, columns: int, least: int) -> Iterator[tuple[int, int]]:
+    """Ways to place threads over rows x columns patches, with `least` or more along x."""
+    widest = max(least, power_of_two(columns), threads // power_of_two(rows))
+    for along_x in powers_of_two(widest, threads):
+        fits = threads // along_x <= power_of_two(rows)
+        if along_x >= least and (fits or along_x == min(widest, threads)):
+            yield threads // along_x, along_x
+
+
+def with_two_axes(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:
+    """Tiles have two axes, so a signal becomes an image with one row."""
+    if problem.rank > 1:
+        return problem, operands
+    lifted = operands.map(lambda tensor: tensor[..., None, :])._replace(bias=operands.bias)
+    return problem.but(axes=(Axis(1, 1, out=1), *problem.axes)), lifted

@@ -1,0 +1,103 @@
+// What each operation does with the cells of a window. pool.cu and tile.cu share it.
+//
+//   convolve  sums cell * weight
+//   max       keeps the first largest cell; `argmax` also keeps its tap
+//   mean      sums cells and divides
+//   route     the gradient of max: sums the gradients of the windows that this cell won
+//   spread    the gradient of mean: sums the shares of the windows that hold this cell
+#pragma once
+#include "window.cuh"
+
+constexpr bool MAXIMUM = OP == Op::max || OP == Op::argmax;
+
+struct alignas(2 * larger(sizeof(Sum), sizeof(TapNumber))) Tagged {
+  Sum value;
+  TapNumber tap;
+};
+
+// A source cell as `combine` takes it, and the running result.
+using Operand = Either<OP == Op::route, Tagged, Sum>;
+using State = Either<OP == Op::argmax, Tagged, Sum>;
+
+constexpr TapNumber NO_TAP = -1;
+
+template <class S = State>
+__device__ S initial_state() {
+  if constexpr (OP == Op::argmax) {
+    return S{convert<Sum>(lowest<Source>()), NO_TAP};
+  } else {
+    return MAXIMUM ? convert<S>(lowest<Source>()) : S(0);
+  }
+}
+
+// NaN beats every number, and a tie keeps the earlier cell.
+__device__ inline bool beats(Sum later, Sum best) { return !(later <= best) && best == best; }
+
+template <class S, class O>
+__device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
+  if constexpr (OP == Op::convolve) {
+    state += cell * weight;
+  } else if constexpr (OP == Op::max) {
+    if (beats(cell, state)) state = cell;
+  } else if constexpr (OP == Op::argmax) {
+    if (beats(cell, state.value)) state = {cell, tap};
+  } else if constexpr (OP == Op::route) {
+    if (cell.tap == tap) state += cell.value;
+  } else {
+    state += cell;
+  }
+}
+
+// What pooling needs to know besides its window.
+struct Pooling {
+  Index divisor;      // or 0, to count the taps from `low` up to `high`
+  Point low, high;    // positions
+  Point index_steps;  // the row-major strides of a plane of the input
+  Strides winner_strides;
+
+  __device__ Sum divisor_of(const Window& window, const Point& at) const {
+    if (divisor) return Sum(divisor);
+    Index count = 1;
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      const Axis& axis = window.axes[a];
+      count *= axis.taps_before(at[a], high[a]) - axis.taps_before(at[a], low[a]);
+    }
+    return Sum(count);
+  }
+
+  // The source cell `cell`, which holds `value`. The gradients look up more about its window.
+  template <class O = Operand>
+  __device__ O operand(const Window& window, Source value, const Winner* winners,
+                       const Cell& cell) const {
+    if constexpr (OP == Op::route) {
+      return O{convert<Sum>(value), TapNumber(winners[winner_strides(cell)])};
+    } else if constexpr (OP == Op::spread) {
+      return convert<O>(value) / divisor_of(window, cell.point);
+    } else {
+      return convert<O>(value);
+    }
+  }
+
+  template <class S>
+  __device__ Result result(const Window& window, S state, const Point& at) const {
+    if constexpr (OP == Op::argmax) {
+      return convert<Result>(state.value);
+    } else if constexpr (OP == Op::mean) {
+      return convert<Result>(state / divisor_of(window, at));
+    } else {
+      return convert<Result>(state);
+    }
+  }
+
+  // The winning tap's number, for a gradient, or else the flat index of its cell.
+  __device__ Winner winner(const Window& window, TapNumber tap, const Point& at) const {
+    if (tap == NO_TAP) {  // Nothing beat the lowest value, so the first real cell wins.
+      Point first;
+#pragma unroll
+      for (int a = 0; a < RANK; ++a) first[a] = window.axes[a].taps_before(at[a], 0);
+      tap = window.number(first);
+    }
+    return Winner(FLAT_INDICES ? dot(window.follow(at, tap).cell, index_steps) : tap);
+  }
+};

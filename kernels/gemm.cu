@@ -1,0 +1,123 @@
+// Dense convolution and both its gradients as an implicit GEMM: no patch matrix is ever stored.
+//
+// A block owns ROWS x COLUMNS cells of one group's result, for one stride phase and one slice of
+// the terms. Tiles of terms pass through a ring of STAGES shared-memory stages: gemm_loader.cuh
+// fills them, a core from gemm_cores.cuh multiplies them, and the sums leave through shared memory
+// in the caller's layout, with the bias.
+//
+// Unless an array is gathered, its channels are adjacent and come in whole, aligned chunks.
+#include "gemm_cores.cuh"
+#include "gemm_loader.cuh"
+
+constexpr int AHEAD = STAGES - 1 - Multiplier::IN_FLIGHT;  // tiles being copied at any time
+static_assert(AHEAD >= 1);
+
+// The block's results, in the order of the result's memory. A spare chunk staggers the banks.
+struct Results {
+  static constexpr int RUN = FILTERS_ADJACENT ? COLUMNS : ROWS, PITCH = RUN + 16 / sizeof(Result);
+  Result cells[ROWS * COLUMNS / RUN * PITCH];
+  Index offsets[ROWS];
+  bool real[ROWS];
+
+  __device__ Result& at(unsigned row, unsigned column) {
+    return cells[FILTERS_ADJACENT ? row * PITCH + column : column * PITCH + row];
+  }
+
+  // Deals the cells to the threads, N at a time, and calls `visit(row, column)` for the real ones.
+  template <int N, int UNROLL, class Visit>
+  __device__ void deal(const Block& block, Visit visit) {
+#pragma unroll UNROLL
+    for (unsigned n = threadIdx.x * N; n < ROWS * COLUMNS; n += THREADS * N) {
+      const unsigned row = FILTERS_ADJACENT ? n / RUN : n % RUN;
+      const unsigned column = FILTERS_ADJACENT ? n % RUN : n / RUN;
+      if (real[row] && block.column + Index(column) < block.p.filters) visit(row, column);
+    }
+  }
+};
+
+union alignas(1024) Shared {
+  Stage stages[STAGES];
+  Results results;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
+// NaN, which is rare, is worked out again from the terms that exist.
+__device__ inline Sum recompute(const Block& block, Index row, Index filter, const Factor* source,
+                                const Factor* weight) {
+  const Index length = block.p.slice_tiles * TILE_TERMS, first = block.slice * length;
+  const Place place = block.row_at(row);
+  Sum sum = 0;
+#pragma unroll 1
+  for (Index n = first; n < min(first + length, block.terms); ++n) {
+    const Place term = block.term_at(n);
+    Index offset;
+    if (!block.lands(place, term, offset)) continue;
+    sum +=
+        convert<Sum>(source[offset]) * convert<Sum>(weight[block.weight_at(filter) + term.other]);
+  }
+  return sum;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    gemm_kernel(const int* flag, const Factor* __restrict__ source,
+                const Factor* __restrict__ weight, const Bias* __restrict__ bias,
+                Result* __restrict__ result, const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  const Block block(p);
+  if (unneeded(flag) || block.row >= block.rows) return;
+
+  const Index first = block.slice * p.slice_tiles;
+  const Index stop = min(first + p.slice_tiles, (block.terms + TILE_TERMS - 1) / TILE_TERMS);
+  const Loader loader(block);
+  Multiplier core;
+
+#pragma unroll 1
+  for (int i = 0; i < AHEAD; ++i) {
+    if (first + i < stop) loader.load(shared.stages[i], first + i, source, weight);
+    commit_stage();
+  }
+  unsigned reading = 0, writing = AHEAD;
+#pragma unroll 1
+  for (Index tile = first; tile < stop; ++tile) {
+    await_stages<AHEAD - 1>();
+    publish_tiles();
+    __syncthreads();  // This tile has landed, and nothing reads the stage that is written next.
+    if (tile + AHEAD < stop) loader.load(shared.stages[writing], tile + AHEAD, source, weight);
+    commit_stage();
+    core.multiply(shared.stages[reading].a, shared.stages[reading].b);
+    reading = reading + 1 == STAGES ? 0 : reading + 1;
+    writing = writing + 1 == STAGES ? 0 : writing + 1;
+  }
+  core.finish();
+  __syncthreads();
+
+  Results& results = shared.results;
+  for (int row = threadIdx.x; row < ROWS; row += THREADS) {
+    const Place place = block.row_at(block.row + row);
+    results.offsets[row] = place.other + block.slice * p.slice_stride;
+    results.real[row] = place.real > 0;
+  }
+  const auto finished = [&](Sum sum, unsigned column) {
+    const Index filter = min(block.column + Index(column), p.filters - 1);
+    return p.epilogue(sum, p.epilogue.bias_of(bias, block.group, filter));
+  };
+  bool saw_nan = false;
+  core.each([&](unsigned row, unsigned column, Sum sum) {
+    saw_nan |= is_nan(sum);
+    results.at(row, column) = finished(sum, column);
+  });
+  if (TRANSPOSED && !SPLIT && is_float<Sum> && __syncthreads_or(saw_nan)) {
+    results.deal<1, 1>(block, [&](unsigned row, unsigned column) {
+      if (!is_nan(results.at(row, column))) return;
+      const Sum sum = recompute(block, block.row + row, block.column + column, source, weight);
+      results.at(row, column) = finished(sum, column);
+    });
+  }
+  __syncthreads();
+  results.deal<RESULT_COPY, 4>(block, [&](unsigned row, unsigned column) {
+    const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
+    const Index filter = block.column + column;
+    store_vector(result + (results.offsets[row] + filter * p.result_strides.channel), cells);
+  });
+}

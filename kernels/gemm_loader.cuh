@@ -1,0 +1,181 @@
+// All that is convolution in the implicit GEMM: which cells a row and a term stand for.
+//
+//   rows     (sample, *out)      columns  filters      terms  (channel, *taps)
+//
+// A weight gradient comes with swapped geometry, so its "samples" are channels and its "taps" are
+// pixels. A transposed convolution comes as stride-1 phases, each with its own taps and outputs.
+// A source cell's position is the row's plus the term's. Rows are worked out once, and the main
+// loop only works out its term, adds, and compares.
+#pragma once
+#include "epilogue.cuh"
+#include "gemm_tile.cuh"
+#include "window.cuh"
+
+constexpr int TILE_TERMS = SPLIT ? DEPTH / 2 : DEPTH;
+
+// One phase of one axis. The offsets are those of its first tap and its first output.
+struct Phase {
+  Divisor taps, out;
+  Index before, weight_offset, result_offset;
+};
+
+struct Params {
+  Strides source_strides, weight_strides, result_strides;
+  Point size, stride, dilation;
+  Index samples, channels, filters;
+  Divisor adjacent;              // the channels or samples along a line, rounded up to whole chunks
+  Index source_low, weight_low;  // SPLIT: from a high part to its low part
+  Epilogue epilogue;
+  Divisor column_blocks, phase_counts[RANK], row_blocks, groups;
+  Index slice_tiles, slice_stride;
+  Phase phases[PHASES];  // axis after axis
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+// A row or a term as the arrays see it.
+struct Place {
+  Point position;
+  Index source, other;  // offsets: a row's other array is the result, and a term's is the weight
+  Index real;           // cells from here along a line; not above 0 if the place does not exist
+};
+
+// A block's part of the GEMM.
+struct Block {
+  const Params& p;
+  Phase phases[RANK];
+  Index row, column, group, slice;
+  Index rows, terms;
+
+  __device__ explicit Block(const Params& params) : p(params) {
+    Index n = blockIdx.x, first = PHASES;
+    column = p.column_blocks.peel(n) * COLUMNS;
+    rows = TERMS_ADJACENT ? p.samples : p.adjacent.value;
+    terms = TERMS_ADJACENT ? p.adjacent.value : p.channels;
+#pragma unroll
+    for (int a = RANK - 1; a >= 0; --a) {
+      first -= p.phase_counts[a].value;
+      phases[a] = p.phases[PHASES == RANK ? a : first + p.phase_counts[a].peel(n)];
+      rows *= phases[a].out.value;
+      terms *= phases[a].taps.value;
+    }
+    row = p.row_blocks.peel(n) * ROWS;
+    group = p.groups.peel(n);
+    slice = n;
+  }
+
+  // Takes apart the number of a row or a term, and returns its sample or channel.
+  template <bool IS_ROW>
+  __device__ Index split(Index n, Point& point) const {
+    constexpr bool ADJACENT = IS_ROW != TERMS_ADJACENT;
+    const Index lead = ADJACENT ? p.adjacent.peel(n) : 0;
+#pragma unroll
+    for (int a = RANK - 1; a >= 0; --a) {
+      point[a] = ADJACENT && a == 0 ? n : (IS_ROW ? phases[a].out : phases[a].taps).peel(n);
+    }
+    return ADJACENT ? lead : n;
+  }
+
+  // A row that does not exist stands in for row 0: what it sums is never stored.
+  __device__ Place row_at(Index n) const {
+    Point out, position;
+    const Index sample = split<true>(n < rows ? n : 0, out);
+    Index result = p.result_strides({sample, group, 0, out});
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      position[a] = out[a] * p.stride[a] - phases[a].before;
+      result += phases[a].result_offset;
+    }
+    const Index source = p.source_strides({sample, group, 0, position});
+    return {position, source, result, n < rows ? p.samples - sample : 0};
+  }
+
+  __device__ Place term_at(Index n) const {
+    Point tap, position;
+    const Index channel = split<false>(n, tap);
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) position[a] = tap[a] * p.dilation[a];
+    return {position, p.source_strides({0, 0, channel, position}),
+            p.weight_strides({0, 0, channel, tap}), n < terms ? p.channels - channel : 0};
+  }
+
+  // Likewise, a filter that does not exist stands in for filter 0.
+  __device__ Index weight_at(Index filter) const {
+    Index offset = p.weight_strides({group, filter < p.filters ? filter : 0, 0, {}});
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) offset += phases[a].weight_offset;
+    return offset;
+  }
+
+  // Whether a row's term lands on a real cell, and where.
+  __device__ bool lands(const Place& row, const Place& term, Index& offset) const {
+    offset = row.source + term.source;
+    bool real = term.real > 0;
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      const Index position = row.position[a] + term.position[a];
+      if constexpr (MODE == Mode::zeros) {
+        real &= is_inside(position, p.size[a]);
+      } else {
+        offset += (source_cell(position, p.size[a]) - position) * p.source_strides.spatial[a];
+      }
+    }
+    return real;
+  }
+};
+
+struct Stage {
+  Tile<ROWS> a;
+  Tile<COLUMNS> b;
+};
+
+// Starts the copies of one stage after another.
+struct Loader {
+  using A = Share<ROWS, GATHER_SOURCE>;
+  using B = Share<COLUMNS, GATHER_WEIGHT>;
+
+  const Block& block;
+  Place rows[A::OWN_ROWS];
+  Index filters[B::OWN_ROWS];
+
+  __device__ explicit Loader(const Block& block) : block(block) {
+#pragma unroll
+    for (int i = 0; i < A::OWN_ROWS; ++i) rows[i] = block.row_at(block.row + A::row(i));
+#pragma unroll
+    for (int i = 0; i < B::OWN_ROWS; ++i) filters[i] = block.weight_at(block.column + B::row(i));
+  }
+
+  __device__ Place term_at(Index tile, unsigned term) const {
+    if (!SPLIT) return block.term_at(tile * TILE_TERMS + term);
+    Place place = block.term_at(tile * TILE_TERMS + term / 16 * 8 + term % 8);
+    place.source += term / 8 % 2 * block.p.source_low;
+    place.other += term / 8 % 2 * block.p.weight_low;
+    return place;
+  }
+
+  __device__ void load(Stage& stage, Index tile, const Factor* source, const Factor* weight) const {
+    const Params& p = block.p;
+#pragma unroll
+    for (int j = 0; j < A::OWN_TERMS; ++j) {
+      const Place term = term_at(tile, A::term(j));
+#pragma unroll
+      for (int i = 0; i < A::OWN_ROWS; ++i) {
+        Index offset;
+        const bool real = block.lands(rows[i], term, offset);
+        const Index cells = !GATHER_SOURCE ? CHUNK : TERMS_ADJACENT ? term.real : rows[i].real;
+        const Index step = TERMS_ADJACENT ? p.source_strides.channel : p.source_strides.sample;
+        A::copy(stage.a, i, j, source, offset, step, real ? cells : 0);
+      }
+    }
+    static_assert(!(GATHER_WEIGHT && TERMS_ADJACENT), "only an output gradient is gathered");
+#pragma unroll
+    for (int j = 0; j < B::OWN_TERMS; ++j) {
+      const Place term = term_at(tile, B::term(j));
+#pragma unroll
+      for (int i = 0; i < B::OWN_ROWS; ++i) {
+        const Index cells = GATHER_WEIGHT ? p.filters - block.column - Index(B::row(i)) : CHUNK;
+        B::copy(stage.b, i, j, weight, filters[i] + term.other, p.weight_strides.group,
+                term.real > 0 ? cells : 0);
+      }
+    }
+  }
+};

@@ -1,0 +1,169 @@
+// Boxes of cells in shared memory, and their way to and from global memory.
+//
+// A row is cut into words, the unit of a shared-memory access. Neighbouring threads read words
+// that are `phases` apart, so a row stores words 0, phases, 2 * phases... and then words 1,
+// phases + 1... Within a word's place come the planes. Whatever the stride, a warp then reads one
+// unbroken run of shared memory, which has no bank conflicts.
+#pragma once
+#include "window.cuh"
+
+constexpr int Y_AXIS = RANK - 2, X_AXIS = RANK - 1;
+
+template <Layout L>
+__device__ int place(unsigned plane, unsigned channel, unsigned y, unsigned x) {
+  const unsigned word = x / L.word;
+  return channel * L.channel_pitch + y * L.row_pitch + word % L.phases * L.phase_pitch +
+         word / L.phases * L.word_pitch + plane * L.word + x % L.word;
+}
+
+// Removes the fastest digit from a thread's number, and returns it.
+__device__ inline int peel(unsigned& thread, unsigned count) {
+  const int digit = thread % count;
+  thread /= count;
+  return digit;
+}
+
+// Calls `visit(Box)` for the first cell of each copy in a box. A thread keeps its place in a small
+// grid that steps across the box, so the address arithmetic of each axis is done once.
+template <Layout L, class Visit>
+__device__ void walk(Visit visit) {
+  static_assert(L.spread.plane * L.spread.channel * L.spread.y * L.spread.x == THREADS);
+  unsigned thread = threadIdx.x;
+  Box first;
+  const auto peel_planes = [&] {
+    first.channel = peel(thread, L.spread.channel);
+    first.plane = peel(thread, L.spread.plane) * L.copy.plane;
+  };
+  if (L.by_cell) peel_planes();
+  first.x = peel(thread, L.spread.x) * L.copy.x;
+  first.y = peel(thread, L.spread.y);
+  if (!L.by_cell) peel_planes();
+
+  constexpr Box STEP{L.spread.plane * L.copy.plane, L.spread.channel, L.spread.y,
+                     L.spread.x * L.copy.x};
+  // About 16 copies are unrolled, to keep as many loads in flight.
+  constexpr int ROWS = smaller(16, ceil_div(L.extent.y, STEP.y));
+  constexpr int CHANNELS = smaller(16 / ROWS, ceil_div(L.extent.channel, STEP.channel));
+  constexpr int PLANES = smaller(16 / ROWS / CHANNELS, ceil_div(L.extent.plane, STEP.plane));
+  constexpr int COLUMNS = 16 / ROWS / CHANNELS / PLANES;
+  const auto inside = [](int at, int step, int extent) {
+    return extent % step == 0 || at < extent;
+  };
+#pragma unroll COLUMNS
+  for (int x = 0; x < L.extent.x; x += STEP.x) {
+#pragma unroll PLANES
+    for (int plane = 0; plane < L.extent.plane; plane += STEP.plane) {
+#pragma unroll CHANNELS
+      for (int channel = 0; channel < L.extent.channel; channel += STEP.channel) {
+#pragma unroll ROWS
+        for (int y = 0; y < L.extent.y; y += STEP.y) {
+          const Box at{first.plane + plane, first.channel + channel, first.y + y, first.x + x};
+          if (inside(at.plane, STEP.plane, L.extent.plane) &&
+              inside(at.channel, STEP.channel, L.extent.channel) &&
+              inside(at.y, STEP.y, L.extent.y) && inside(at.x, STEP.x, L.extent.x)) {
+            visit(at);
+          }
+        }
+      }
+    }
+  }
+}
+
+template <Layout L>
+__device__ int place(const Box& at) {
+  return place<L>(at.plane, at.channel, at.y, at.x);
+}
+
+// Where a box lies along one axis of an array.
+struct Span {
+  Index origin, size, stride;
+
+  template <bool PADDED>
+  __device__ Index cell(int at) const {
+    const Index position = origin + at;
+    if (PADDED) return source_cell(position, size);
+    return is_inside(position, size) ? position : NO_CELL;
+  }
+};
+
+// Where a plane of one channel starts, if the array has it.
+struct Plane {
+  Index offset;
+  bool real;
+};
+
+// What a box holds where its array has no cell.
+enum class Outside { zeros, padding, lowest };
+
+// Starts copying a box into `tile`, converting if the types differ. `plane(Box)` gives a `Plane`.
+// The padding mode is applied here, once, so that the loops that read the tile need not know it.
+template <Layout L, Outside OUTSIDE, class To, class From, class Locate>
+__device__ void stage_box(To* tile, const From* array, Span rows, Span columns, Locate plane) {
+  constexpr int COPY = L.copy.plane * L.copy.x;
+  constexpr bool PADDED = OUTSIDE == Outside::padding;
+  walk<L>([&](const Box& at) {
+    const Plane start = plane(at);
+    const Index y = rows.cell<PADDED>(at.y), x = columns.cell<PADDED>(at.x);
+    const bool real = start.real && y != NO_CELL && x != NO_CELL;
+    const Index row = start.offset + y * rows.stride;
+    const From* from = array + (real ? row + x * columns.stride : 0);
+    To* to = tile + place<L>(at);
+    // A copy is wholly inside the array or wholly outside: its width divides the array's.
+    if (PADDED && MODE != Mode::zeros && L.copy.x > 1 && real && x != columns.origin + at.x) {
+#pragma unroll 1
+      for (int i = 0; i < COPY; ++i) to[i] = convert<To>(array[row + columns.cell<true>(at.x + i)]);
+    } else if (OUTSIDE == Outside::lowest && !real) {
+      store_cells<COPY>(to, [](int) { return convert<To>(lowest<From>()); });
+    } else if constexpr (same<To, From>) {
+      stage_cells<COPY>(to, from, real);
+    } else {
+      const auto cells = real ? load_cells<COPY>(from) : Vector<From, COPY>{};
+      store_cells<COPY>(to, [&](int i) { return convert<To>(cells[i]); });
+    }
+  });
+}
+
+// Makes everything that the block has staged visible to all its threads.
+__device__ inline void finish_staging() {
+  commit_stage();
+  await_stages<0>();
+  __syncthreads();
+}
+
+// The cells that a thread's outputs read under TAPS taps, and the cells between threads.
+constexpr int window_cells(Slide s, int taps) {
+  return ((s.outputs - 1) * s.stride + (taps - 1) * s.dilation + s.shift) / s.up + 1;
+}
+constexpr int thread_step(Slide s) { return s.outputs * s.stride / s.up; }
+
+// The cell that an output's tap reads, or -1.
+constexpr int cell_under(Slide s, int output, int tap) {
+  const int position = output * s.stride + tap * s.dilation + s.shift;
+  return position % s.up ? -1 : position / s.up;
+}
+
+// The tap with which an output reads a cell, or -1.
+constexpr int tap_over(Slide s, int output, int cell) {
+  const int distance = cell * s.up - output * s.stride - s.shift;
+  return distance < 0 || distance % s.dilation || distance / s.dilation >= s.taps
+             ? -1
+             : distance / s.dilation;
+}
+
+// N cells of a row in registers. Those that nothing uses are never loaded.
+template <Layout L, int N, class To>
+struct Row {
+  To cells[N + L.word];
+
+  // `first` must be a whole number of `phases` words into its row.
+  template <class From>
+  __device__ explicit Row(const From* first) {
+#pragma unroll
+    for (int x = 0; x < N; x += L.word) {
+      const auto word = load_cells<L.word>(first + place<L>(0, 0, 0, x));
+#pragma unroll
+      for (int i = 0; i < L.word; ++i) cells[x + i] = convert<To>(word[i]);
+    }
+  }
+  __device__ To operator[](int x) const { return cells[x]; }
+};

@@ -1,0 +1,319 @@
+// Shared-memory tiles with a halo: depthwise layers, small groups, few channels, filters, pooling,
+// and the transposes of them all.
+//
+// A block owns a tile of the last two axes, for PLANES planes (a plane is one group of one sample)
+// and FILTERS result channels. It stages the source CHANNELS channels at a time, once for each tap
+// of the other axes. A thread owns Y.outputs x X.outputs cells for THREAD_FILTERS channels; it
+// loads each source row into registers once and applies every tap that reads it. Transposed, its
+// cells cover all stride phases, and which taps land on which is known at compile time.
+//
+// Each cell meets its terms in the reproducible order, provided that CHANNELS is 1 or the other
+// axes have one tap.
+#include "combine.cuh"
+#include "convolution.cuh"
+#include "staging.cuh"
+
+constexpr bool WEIGHTED = OP == Op::convolve;
+constexpr bool GRADIENT = OP == Op::route || OP == Op::spread;
+constexpr int PLANES = SOURCE.extent.plane, CHANNELS = SOURCE.extent.channel;
+constexpr int FILTERS = RESULT.extent.channel;
+static_assert(PLANES * X.threads * Y.threads * (FILTERS / THREAD_FILTERS) == THREADS);
+static_assert(thread_step(X) == SOURCE.word * SOURCE.phases);
+static_assert(CHUNK == X.taps ||
+              (CHUNK * X.dilation % (X.outputs * X.stride) == 0 && CHUNK % WEIGHTS.word == 0));
+
+using Staged = Either<GRADIENT, Operand, Source>;
+
+struct Params {
+  Convolution convolution;
+  Pooling pooling;
+  Epilogue epilogue;
+  Strides result_strides;
+  Index planes, channels, filters;
+  Divisor groups, filter_blocks;
+  Divisor near_plane_blocks;  // those that share cache lines, and so should run together
+  Divisor tiles[RANK];        // a tile is one cell thick along the other axes
+  Point extents;              // of the result
+  Index outer_visits;
+  Index lead_y, lead_x;  // how far the first tile's halo starts before the source does
+};
+static_assert(sizeof(Params) == PARAMS_BYTES);
+
+union Shared {
+  struct {
+    alignas(16) Staged source[SOURCE.cells];
+    alignas(16) Sum weights[WEIGHTED ? WEIGHTS.cells : 1];
+  } in;
+  alignas(16) Result result[RESULT.cells];
+  alignas(16) Winner winners[OP == Op::argmax ? RESULT.cells : 1];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The block's corner of the result.
+struct Tile {
+  Index plane, filter;
+  Point corner;
+  Index source_y, source_x;
+
+  __device__ explicit Tile(const Params& p) {
+    Index n = blockIdx.x;
+    filter = p.filter_blocks.peel(n) * FILTERS;
+    const Index near = p.near_plane_blocks.peel(n);
+#pragma unroll
+    for (int a = RANK - 1; a >= 0; --a) corner[a] = p.tiles[a].peel(n);
+    plane = (n * p.near_plane_blocks.value + near) * PLANES;
+    source_y = corner[Y_AXIS] * (Y.threads * thread_step(Y)) - p.lead_y;
+    source_x = corner[X_AXIS] * (X.threads * thread_step(X)) - p.lead_x;
+    corner[Y_AXIS] *= RESULT.extent.y;
+    corner[X_AXIS] *= RESULT.extent.x;
+  }
+
+  // The cell at `at` from a corner of the block's planes. It may be beyond the array.
+  __device__ Cell cell(const Params& p, const Box& at, Index channel, Point point) const {
+    Index sample = plane + at.plane;
+    const Index group = p.groups.peel(sample);
+    point[Y_AXIS] += at.y;
+    point[X_AXIS] += at.x;
+    return {sample, group, channel + at.channel, point};
+  }
+
+  __device__ Cell result_cell(const Params& p, const Box& at) const {
+    return cell(p, at, filter, corner);
+  }
+
+  __device__ bool in_result(const Params& p, const Box& at) const {
+    return plane + at.plane < p.planes && filter + at.channel < p.filters &&
+           corner[Y_AXIS] + at.y < p.extents[Y_AXIS] && corner[X_AXIS] + at.x < p.extents[X_AXIS];
+  }
+};
+
+template <class T>
+__device__ void stage_source(T* staged, const Source* source, const Winner* winners,
+                             const Params& p, const Tile& tile, Index channel, const Term& outer) {
+  const Window& window = p.convolution.window;
+  const Strides& strides = p.convolution.source_strides;
+  const auto span = [&](int a, Index origin) {
+    return Span{origin, TRANSPOSED ? window.axes[a].out : window.axes[a].size, strides.spatial[a]};
+  };
+  const Span rows = span(Y_AXIS, tile.source_y), columns = span(X_AXIS, tile.source_x);
+  const auto has = [&](const Box& at) {
+    return outer.real && tile.plane + at.plane < p.planes && channel + at.channel < p.channels;
+  };
+  if constexpr (GRADIENT) {
+    walk<SOURCE>([&](const Box& at) {
+      Cell cell = tile.cell(p, at, 0, outer.cell);
+      cell.point[Y_AXIS] = rows.cell<false>(at.y);
+      cell.point[X_AXIS] = columns.cell<false>(at.x);
+      const bool real = has(at) && cell.point[Y_AXIS] != NO_CELL && cell.point[X_AXIS] != NO_CELL;
+      store_vector(staged + place<SOURCE>(at),
+                   real ? p.pooling.operand(window, source[strides(cell)], winners, cell) : T{});
+    });
+  } else {
+    constexpr Outside OUTSIDE = MAXIMUM ? Outside::lowest : Outside::padding;
+    stage_box<SOURCE, OUTSIDE>(staged, source, rows, columns, [&](const Box& at) {
+      return Plane{strides(tile.cell(p, {at.plane, at.channel, 0, 0}, channel, outer.cell)),
+                   has(at)};
+    });
+  }
+}
+
+// The box's channel axis runs over filters and, faster, source channels.
+__device__ inline void stage_weights(Sum* staged, const Weight* weight, const Params& p,
+                                     const Tile& tile, Index channel, Point tap) {
+  const Strides& strides = p.convolution.weight_strides;
+  constexpr int DIRECTION = TRANSPOSED ? -1 : 1;
+  tap[Y_AXIS] = TRANSPOSED ? Y.taps - 1 : 0;
+  tap[X_AXIS] = TRANSPOSED ? X.taps - 1 : 0;
+  const Span rows{0, Y.taps, DIRECTION * strides.spatial[Y_AXIS]};
+  const Span columns{0, X.taps, DIRECTION * strides.spatial[X_AXIS]};
+  stage_box<WEIGHTS, Outside::zeros>(staged, weight, rows, columns, [&](const Box& at) {
+    const Index f = tile.filter + unsigned(at.channel) / CHANNELS;
+    const Index c = channel + unsigned(at.channel) % CHANNELS;
+    const Index group = tile.cell(p, at, 0, {}).group;
+    return Plane{strides({group, f, c, tap}), f < p.filters && c < p.channels};
+  });
+}
+
+// A thread's cells, and the main loop.
+struct Patch {
+  State cells[THREAD_FILTERS][Y.outputs][X.outputs];
+
+  template <class Visit>
+  __device__ void each(Visit visit) {
+#pragma unroll
+    for (int f = 0; f < THREAD_FILTERS; ++f) {
+#pragma unroll
+      for (int y = 0; y < Y.outputs; ++y) {
+#pragma unroll
+        for (int x = 0; x < X.outputs; ++x) visit(cells[f][y][x], Box{0, f, y, x});
+      }
+    }
+  }
+
+  // Applies taps `first` to `first + TAPS` along x to one row of the thread's window.
+  template <int TAPS>
+  __device__ void add_row(const Staged* source, const Sum* weights, int row, int first,
+                          TapNumber outer) {
+    const int column = first * X.dilation / X.up;
+    const Row<SOURCE, window_cells(X, TAPS), Operand> window(source +
+                                                             place<SOURCE>(0, 0, row, column));
+#pragma unroll
+    for (int y = 0; y < Y.outputs; ++y) {
+      const int tap_y = tap_over(Y, y, row);
+      if (tap_y < 0) continue;
+#pragma unroll
+      for (int f = 0; f < THREAD_FILTERS; ++f) {
+        const Row<WEIGHTS, WEIGHTED ? TAPS : 0, Sum> taps(
+            weights + place<WEIGHTS>(0, f * CHANNELS, tap_y, first));
+#pragma unroll
+        for (int t = 0; t < TAPS; ++t) {
+          const int visit = tap_y * X.taps + first + t;
+          const TapNumber tap = outer + (TRANSPOSED ? Y.taps * X.taps - 1 - visit : visit);
+#pragma unroll
+          for (int x = 0; x < X.outputs; ++x) {
+            const int under = cell_under(X, x, t);
+            if (under >= 0) combine(cells[f][y][x], window[under], WEIGHTED ? taps[t] : 0, tap);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ void add_channel(const Staged* source, const Sum* weights, TapNumber outer) {
+    constexpr int ROWS = window_cells(Y, Y.taps), ROW_STEP = Y.outputs == 1 ? Y.dilation : 1;
+    constexpr int UNROLL = UNROLL_ROWS ? ROWS : 1, REST = X.taps % CHUNK;
+#pragma unroll UNROLL
+    for (int row = 0; row < ROWS; row += ROW_STEP) {
+#pragma unroll 1
+      for (int first = 0; first < X.taps - REST; first += CHUNK) {
+        add_row<CHUNK>(source, weights, row, first, outer);
+      }
+      if constexpr (REST > 0) add_row<larger(REST, 1)>(source, weights, row, X.taps - REST, outer);
+    }
+  }
+};
+
+// Sends `value(state, at)` for each cell through shared memory, which makes the stores coalesce.
+// `mend(staged)` may change them there.
+template <class T, class Value, class Mend>
+__device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, const Box& corner,
+                     const Params& p, const Tile& tile, Value value, Mend mend) {
+  __syncthreads();
+  T* mine = staged + place<RESULT>(corner);
+  patch.each([&](State& first, const Box& at) {
+    if (at.x % RESULT.word) return;
+    store_cells<RESULT.word>(mine + place<RESULT>(at), [&](int i) {
+      return value(
+          patch.cells[at.channel][at.y][at.x + i],
+          Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i});
+    });
+  });
+  mend(staged);
+  __syncthreads();
+  walk<RESULT>([&](const Box& at) {
+    constexpr int COPY = RESULT.copy.plane * RESULT.copy.x;
+    const auto cells = load_cells<COPY>(staged + place<RESULT>(at));
+    if (!tile.in_result(p, at)) return;
+    store_cells<COPY>(array + strides(tile.result_cell(p, at)), [&](int i) { return cells[i]; });
+  });
+}
+
+// A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
+// NaN, which is rare, is worked out again by the definition.
+__device__ inline void recompute_nans(Result* staged, const Source* source, const Weight* weight,
+                                      const Bias* bias, const Params& p, const Tile& tile) {
+  constexpr Box ALL = RESULT.extent;
+#pragma unroll 1
+  for (unsigned n = threadIdx.x; n < ALL.plane * ALL.channel * ALL.y * ALL.x; n += THREADS) {
+    unsigned rest = n;
+    const int x = peel(rest, ALL.x), y = peel(rest, ALL.y), channel = peel(rest, ALL.channel);
+    const Box at{int(rest), channel, y, x};
+    if (!tile.in_result(p, at) || !is_nan(staged[place<RESULT>(at)])) continue;
+    const Cell cell = tile.result_cell(p, at);
+    staged[place<RESULT>(at)] = p.epilogue(p.convolution.sum(source, weight, cell),
+                                           p.epilogue.bias_of(bias, cell.group, cell.channel));
+  }
+}
+
+template <class S>
+__device__ Winner winner_of(const Params& p, S state, const Point& at) {
+  if constexpr (OP == Op::argmax) return p.pooling.winner(p.convolution.window, state.tap, at);
+  return 0;
+}
+
+template <class S>
+__device__ Result result_of(const Params& p, S state, const Cell& cell, Sum bias) {
+  if constexpr (WEIGHTED) {
+    return p.epilogue(state, bias);
+  } else {
+    return p.pooling.result(p.convolution.window, state, cell.point);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    tile_kernel(const int* flag, const Source* __restrict__ source,
+                const Weight* __restrict__ weight, const Bias* __restrict__ bias,
+                Result* __restrict__ result, Winner* __restrict__ winners,
+                const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  const Window& window = p.convolution.window;
+  const Tile tile(p);
+  if (unneeded(flag) || tile.plane >= p.planes) return;
+
+  unsigned thread = threadIdx.x;
+  const int plane = peel(thread, PLANES), x = peel(thread, X.threads), y = peel(thread, Y.threads);
+  const Box corner{plane, int(thread) * THREAD_FILTERS, y * Y.outputs, x * X.outputs};
+  const Staged* my_source =
+      shared.in.source + place<SOURCE>(plane, 0, y * thread_step(Y), x * thread_step(X));
+  const Sum* my_weights =
+      shared.in.weights + place<WEIGHTS>(plane, corner.channel * CHANNELS, 0, 0);
+
+  Patch patch;
+  patch.each([](State& state, Box) { state = initial_state(); });
+  for (Index channel = 0; channel < (WEIGHTED ? p.channels : 1); channel += CHANNELS) {
+    for (Index visit = 0; visit < (RANK > 2 ? p.outer_visits : 1); ++visit) {
+      const Term outer = window.follow<RANK - 2>(tile.corner, visit);
+      if (!outer.real && (TRANSPOSED || !WEIGHTED)) continue;  // Only real zeros are multiplied.
+      if (channel > 0 || visit > 0) __syncthreads();
+      stage_source(shared.in.source, source, winners, p, tile, channel, outer);
+      if (WEIGHTED) stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap);
+      finish_staging();
+#pragma unroll 1
+      for (int c = 0; c < CHANNELS; ++c) {
+        patch.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
+                          my_weights + place<WEIGHTS>(0, c, 0, 0), window.number(outer.tap));
+      }
+    }
+  }
+
+  if (OP != Op::argmax || FLAT_INDICES) {
+    Sum biases[THREAD_FILTERS];
+#pragma unroll
+    for (int f = 0; f < THREAD_FILTERS; ++f) {
+      const Cell cell = tile.result_cell(p, corner);
+      const Index filter = min(cell.channel + f, p.filters - 1);
+      biases[f] = WEIGHTED ? p.epilogue.bias_of(bias, cell.group, filter) : 0;
+    }
+    bool saw_nan = false;
+    emit(
+        result, p.result_strides, shared.result, patch, corner, p, tile,
+        [&](State state, const Box& at) {
+          const Result value =
+              result_of(p, state, tile.result_cell(p, at), biases[at.channel - corner.channel]);
+          saw_nan |= is_nan(value);
+          return value;
+        },
+        [&](Result* staged) {
+          if (!WEIGHTED || !TRANSPOSED || !is_float<Sum> || !__syncthreads_or(saw_nan)) return;
+          recompute_nans(staged, source, weight, bias, p, tile);
+        });
+  }
+  if (OP == Op::argmax) {
+    emit(
+        winners, p.pooling.winner_strides, shared.winners, patch, corner, p, tile,
+        [&](State state, const Box& at) {
+          return winner_of(p, state, tile.result_cell(p, at).point);
+        },
+        [](Winner*) {});
+  }
+}
