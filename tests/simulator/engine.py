@@ -73,7 +73,7 @@ class _Counts(Structure):
     )
 
 
-_one_launch_at_a_time = threading.Lock()
+_engine_lock = threading.Lock()
 
 
 @cache
@@ -89,9 +89,10 @@ class Program:
     """A kernel's library, loaded."""
 
     def __init__(self, path: Path, name: str) -> None:
-        _engine()
         self.path, self.name = path, name
-        self.entry = Entry.in_dll(ctypes.CDLL(str(path)), "simulator_entry")
+        with _engine_lock:  # Loading a library calls some of the hooks.
+            _engine()
+            self.entry = Entry.in_dll(ctypes.CDLL(str(path)), "simulator_entry")
         self.parameters = self.entry.parameters[: self.entry.parameter_count]
 
     def run(
@@ -106,7 +107,7 @@ class Program:
             buffer_count=len(buffers),
             **settings,
         )
-        with _one_launch_at_a_time:
+        with _engine_lock:
             _engine().simulator_launch(ctypes.byref(launch))
             if launch.fault.kind:
                 raise self._explain(launch.fault)
@@ -130,7 +131,7 @@ class Program:
         totals = dict.fromkeys(ACCESSES, Counts())
         by_site: dict[tuple[tuple[str, ...], str], Counts] = defaultdict(Counts)
         for row in rows:
-            access = ACCESSES[row.access - 1]
+            access = ACCESSES[row.access]
             counts = Counts(*(getattr(row, field.name) for field in fields(Counts)))
             if row.site:
                 by_site[calls[row.site], access] += counts

@@ -18,7 +18,7 @@ _COMMON = [
     *("-std=c++20", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-exceptions"),
     *("-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
 ]
-ENGINE_OPTIONS = [
+_ENGINE_OPTIONS = [
     *_COMMON,
     *("-O2", "-Wall", "-fno-semantic-interposition"),
     "-U_FORTIFY_SOURCE",  # Its longjmp refuses to leave a fiber's stack.
@@ -81,7 +81,7 @@ def _compile(folder: Path, files: dict[str, str], main: str, options: list[str])
 def build_engine() -> Path:
     files = {f"engine/{name}": text for name, text in _sources("engine").items()}
     files["device/instructions.h"] = _sources("device")["instructions.h"]
-    return _build("engine", files, "engine/engine.cpp", ENGINE_OPTIONS)
+    return _build("engine", files, "engine/engine.cpp", _ENGINE_OPTIONS)
 
 
 def build_kernel(kernel: Kernel, files: dict[str, str], counting: bool) -> Path:

@@ -67,7 +67,9 @@ def copyto(dst: ndarray, src: Any, casting: str = "same_kind") -> None:
 
 
 def from_dlpack(x: Any) -> ndarray:
-    """Opens any object that passes on a stand-in array's `__dlpack__`."""
+    """Opens any object that passes on a stand-in array's `__dlpack__`, or the bare capsule."""
+    if isinstance(x, Capsule):
+        return x.array[...]
     if x.__dlpack_device__()[0] != DLPACK_CUDA:
         raise BufferError("from_dlpack needs an array on a CUDA device")
     capsule = x.__dlpack__(stream=cuda.get_current_stream().ptr or 1)  # 1: the default stream.
@@ -94,10 +96,15 @@ def get_default_memory_pool() -> Any:
 
 # Forwarded, these would write behind the back of the flags.
 _IN_PLACE = {"put", "put_along_axis", "putmask", "place", "fill_diagonal", "shuffle"}
+# The likeliest of the names that NumPy has and CuPy lacks.
+_NUMPY_ONLY = {
+    *("block", "errstate", "geomspace", "insert", "longdouble", "ma", "matvec", "memmap"),
+    *("nanpercentile", "nanquantile", "nditer", "seterr", "spacing", "unstack", "vecdot"),
+}
 
 
 def _forwarded(source: Any, name: str) -> Any:
-    if name.startswith("_") or name in _IN_PLACE:
+    if name.startswith("_") or name in _IN_PLACE | _NUMPY_ONLY:
         raise AttributeError(f"the simulator's cupy has no attribute {name!r}")
     value = getattr(source, name)
     if isinstance(value, ModuleType):

@@ -3,10 +3,12 @@
 // Lanes run one after another, so each leaves a trace of its basic blocks and accesses. Replaying
 // a warp's traces, always advancing the lanes at the lowest address, puts them back in step: code
 // lies in source order, so lanes that skip a branch or leave a loop wait for the others after it.
+// The exception is a jump to a loop's top from its middle, as by `continue` in `while (true)`.
 #pragma once
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -14,7 +16,7 @@
 
 namespace simulator {
 
-enum class Access : int { none, shared_load, shared_store, global_load, global_store };
+enum class Access : int { shared_load, shared_store, global_load, global_store };
 
 // counts.py has the same fields, and says what they mean.
 struct Counts {
@@ -30,9 +32,13 @@ class Counter {
     for (auto& trace : traces) trace.clear();
   }
 
+  void record_basic_block(Address site) { traces[current_thread].path.push_back(mark(site)); }
+
   // A lane that takes part in an instruction but moves nothing has a width of 0.
   void record(Address site, Access access, Address address, int width) {
-    if (launch.counting) traces[current_thread].push_back({site, address, access, width});
+    if (!launch.counting) return;
+    traces[current_thread].path.push_back(mark(site) | IS_ACCESS);
+    traces[current_thread].steps.push_back({site, address, access, width});
   }
 
   // For a copy of a struct that nvcc may split as it likes.
@@ -43,32 +49,29 @@ class Counter {
 
   // Call when every lane of the warp has reached a barrier or the end.
   void replay(int warp) {
-    std::vector<Step>* lanes = &traces[warp * WARP];
-    std::size_t next[WARP] = {};
+    const std::span lanes(traces + warp * WARP, WARP);
     while (true) {
-      const Step* heads[WARP];
-      const Step* first = nullptr;
+      Mark lowest = END, waiting = END;
+      for (const Trace& lane : lanes) lowest = std::min(lowest, lane.head());
+      if (lowest == END) break;
+      int active[WARP], count = 0;
       for (int lane = 0; lane < WARP; ++lane) {
-        heads[lane] = next[lane] < lanes[lane].size() ? &lanes[lane][next[lane]] : nullptr;
-        if (heads[lane] && (!first || heads[lane]->site < first->site)) first = heads[lane];
-      }
-      if (!first) break;
-      Step request[WARP] = {};
-      for (int lane = 0; lane < WARP; ++lane) {
-        if (heads[lane] && heads[lane]->site == first->site &&
-            heads[lane]->access == first->access) {
-          request[lane] = lanes[lane][next[lane]++];
+        const Mark head = lanes[lane].head();
+        if (head == lowest) {
+          active[count++] = lane;
+        } else {
+          waiting = std::min(waiting, head);
         }
       }
-      if (first->access != Access::none) add(first->site, first->access, request);
+      advance(lanes, std::span(active, count), waiting);
     }
-    for (int lane = 0; lane < WARP; ++lane) lanes[lane].clear();
+    for (Trace& lane : lanes) lane.clear();
   }
 
   void finish_block() {
     for (auto& [key, tally] : tallies) {
       tally.counts.block_sectors += tally.touched.size();
-      tally.counts.block_bytes += bytes_in(tally.touched);
+      for (auto [sector, mask] : tally.touched) tally.counts.block_bytes += std::popcount(mask);
       tally.touched.clear();
     }
   }
@@ -91,16 +94,41 @@ class Counter {
     Access access;
     int width;
   };
-  using Sectors = std::unordered_map<Address, std::uint32_t>;  // With a mask of the bytes used.
+  using Mark = std::uint32_t;  // Twice an offset into the kernel's library, and IS_ACCESS.
+  static constexpr Mark IS_ACCESS = 1, END = -1;
+  struct Trace {
+    std::vector<Mark> path;
+    std::vector<Step> steps;  // One for each access on the path.
+    std::size_t next_mark, next_step;
+
+    Mark head() const { return next_mark < path.size() ? path[next_mark] : END; }
+    std::span<const Mark> ahead() const { return std::span(path).subspan(next_mark); }
+    void clear() { path.clear(), steps.clear(), next_mark = next_step = 0; }
+  };
   struct Tally {
     Counts counts;
-    Sectors touched;  // By the current block.
+    std::unordered_map<Address, std::uint32_t> touched;  // This block's sectors, and their bytes.
   };
 
-  static int bytes_in(const Sectors& sectors) {
-    int bytes = 0;
-    for (auto [sector, mask] : sectors) bytes += std::popcount(mask);
-    return bytes;
+  static Mark mark(Address site) { return 2 * (site - address_of(launch.entry->image)); }
+
+  // Moves the active lanes on, until they part or come to where others are `waiting`.
+  void advance(std::span<Trace> lanes, std::span<int> active, Mark waiting) {
+    constexpr std::size_t LOOKAHEAD = 128;  // Bounds the work that an early parting wastes.
+    std::span<const Mark> run = lanes[active[0]].ahead();
+    std::size_t length = 0;
+    while (length < std::min(LOOKAHEAD, run.size()) && run[length] < waiting) ++length;
+    run = run.first(length);
+    for (int lane : active) {
+      run = {run.begin(), std::ranges::mismatch(run, lanes[lane].ahead()).in1};
+    }
+    for (int lane : active) lanes[lane].next_mark += run.size();
+    for (Mark mark : run) {
+      if (!(mark & IS_ACCESS)) continue;
+      Step request[WARP] = {};
+      for (int lane : active) request[lane] = lanes[lane].steps[lanes[lane].next_step++];
+      add(request[active[0]].site, request[active[0]].access, request);
+    }
   }
 
   // Shared memory serves 128 bytes' worth of lanes at a time, and one word from each bank.
@@ -124,12 +152,18 @@ class Counter {
 
   void add(Address site, Access access, const Step (&request)[WARP]) {
     const bool global = access == Access::global_load || access == Access::global_store;
-    int width = 0;
-    Sectors sectors;
+    int width = 0, bytes = 0, count = 0;
+    std::pair<Address, std::uint32_t> sectors[WARP];
     for (const Step& step : request) {
       if (!step.width) continue;
       width = step.width;
-      sectors[step.address / SECTOR_BYTES] |= ((1u << width) - 1) << step.address % SECTOR_BYTES;
+      const Address sector = step.address / SECTOR_BYTES;
+      int i = 0;
+      while (i < count && sectors[i].first != sector) ++i;
+      if (i == count) sectors[count++] = {sector, 0};
+      const std::uint32_t mask = ((1u << width) - 1) << step.address % SECTOR_BYTES;
+      if (!(sectors[i].second & mask)) bytes += width;
+      sectors[i].second |= mask;
     }
     if (!width) return;
     const int conflicts = global ? 0 : extra_wavefronts(request, width);
@@ -137,14 +171,14 @@ class Counter {
       Tally& tally = tallies[{key, access}];
       tally.counts.requests += 1;
       tally.counts.conflicts += conflicts;
-      tally.counts.bytes += bytes_in(sectors);
+      tally.counts.bytes += bytes;
       if (!global) continue;
-      tally.counts.sectors += sectors.size();
-      for (auto [sector, mask] : sectors) tally.touched[sector] |= mask;
+      tally.counts.sectors += count;
+      for (auto [sector, mask] : std::span(sectors, count)) tally.touched[sector] |= mask;
     }
   }
 
-  std::vector<Step> traces[MAX_THREADS];
+  Trace traces[MAX_THREADS];
   std::map<std::pair<Address, Access>, Tally> tallies;
 };
 

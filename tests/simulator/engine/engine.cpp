@@ -33,6 +33,7 @@ extern "C" void simulator_launch(Launch* request) {
   const SignalGuard guard;
   if (sigsetjmp(escape, true) == 0) run_grid();
   request->fault = launch.fault;
+  launch = {};
 }
 
 // The counts of the last launch, which stay valid until the next call.

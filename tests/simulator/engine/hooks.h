@@ -60,8 +60,10 @@ void __tsan_read_range(Address at, std::size_t bytes) { hook<0, false>(at, bytes
 void __tsan_write_range(Address at, std::size_t bytes) { hook<0, true>(at, bytes, CALL_SITE); }
 void __tsan_init() {}
 
-// Called in each basic block of a kernel that is built for counting.
-void __sanitizer_cov_trace_pc() { counter.record(CALL_SITE, Access::none, 0, 0); }
+// Called in each basic block of a kernel that is built for counting, and once as it is loaded.
+void __sanitizer_cov_trace_pc() {
+  if (launch.counting) counter.record_basic_block(CALL_SITE);
+}
 }
 #pragma GCC visibility pop
 
