@@ -131,7 +131,7 @@ def _recipe(row, arrays):
 
 
 def _scipy_adapter(row, scipy):
-    module, function = row.function.split(".")
+    module, function = row.family.removeprefix("adapter-"), row.function
 
     def bind(package, arrays):
         image, taps = arrays.x[0, 0], arrays.weight[0, 0]
@@ -189,7 +189,8 @@ def _dask_adapter(row, scipy):
 
 
 _ADAPTERS = {
-    "adapter-scipy": _scipy_adapter,
+    "adapter-ndimage": _scipy_adapter,
+    "adapter-signal": _scipy_adapter,
     "adapter-torch": _torch_adapter,
     "adapter-dask": _dask_adapter,
 }

@@ -34,12 +34,10 @@ class Machine:
             return self.tensor(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array).to(self.tensor_device)
 
-    def to_host(self, result):
-        """Any contender's result, as a NumPy array of float32 or wider."""
+    def comparable(self, result):
+        """Any contender's result as this device's kind of array, in float32 or wider."""
         if hasattr(result, "detach"):
-            result = (result.float() if result.element_size() == 2 else result).cpu().numpy()
-        elif runtime.is_device_array(result):
-            result = runtime.require().download(result)
+            result = self.from_tensor(result.float() if result.element_size() == 2 else result)
         return result.astype(np.float32) if result.itemsize == 2 else result
 
     def samples(self, calls):
@@ -83,6 +81,9 @@ class Cpu(Machine):
     def place(self, array):
         return array
 
+    def from_tensor(self, tensor):
+        return tensor.numpy()
+
     def copies(self, nbytes):
         return 1
 
@@ -114,7 +115,12 @@ class Gpu(Machine):
 
     def __init__(self):
         self.gpu = runtime.require()
-        self.place = self.gpu.upload
+
+    def place(self, array):
+        return self.gpu.upload(array)
+
+    def from_tensor(self, tensor):
+        return self.gpu.cupy.from_dlpack(tensor)
 
     def describe(self):
         return self.gpu.card().name

@@ -8,8 +8,6 @@ from importlib import metadata
 from math import isfinite
 from statistics import median
 
-import numpy as np
-
 import gpuconv
 
 from .contenders import OURS, Contender, contenders
@@ -48,7 +46,7 @@ class Trial:
         place = self.machine.tensor if contender.tensors else self.machine.place
         try:
             first = contender.bind(self.arrays.map(place))
-            self._check(self.machine.to_host(first()))
+            self._check(self.machine.comparable(first()))
             rest = (contender.bind(self.arrays.map(place)) for _ in range(self.copies - 1))
             self.calls[contender.name] = [first, *rest]
         except Exception as error:  # One broken contender must not cost the rest of the run.
@@ -57,8 +55,8 @@ class Trial:
     def _check(self, result):
         if self.reference is None:
             self.reference = result
-        error = np.abs(result.squeeze() - self.reference.squeeze()).max()
-        allowed = tolerance(self.row) * np.abs(self.reference).max()
+        error = float(abs(result.squeeze() - self.reference.squeeze()).max())
+        allowed = tolerance(self.row) * float(abs(self.reference).max())
         if not error <= allowed:
             raise ArithmeticError(f"the result is off by {error:.3g}; {allowed:.3g} is allowed")
 

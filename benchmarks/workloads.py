@@ -43,7 +43,8 @@ TARGETS = {
         "tiny": Target(seconds=15e-6),
         "large-fast": Target(None, ("cupyx", "torch")),
         "long-sum": Target(None, ("cupyx",)),
-        "adapter-scipy": Target(4, ("cupyx",), headline=False),
+        "adapter-ndimage": Target(4, ("cupyx",), headline=False),
+        "adapter-signal": Target(4, ("cupyx",), headline=False),
         "adapter-torch": Target(),
     },
     "cpu": {
@@ -61,7 +62,8 @@ TARGETS = {
         "pooling-last": Target(),
         "pooling-grad": Target(),
         "long-sum": Target(None, ("scipy",)),
-        "adapter-scipy": Target(12, ("scipy",), headline=False),
+        "adapter-ndimage": Target(12, ("scipy",), headline=False),
+        "adapter-signal": Target(None, ("scipy",)),
         "adapter-torch": Target(),
         "adapter-dask": Target(None, ("dask",)),
     },
@@ -178,13 +180,13 @@ ROWS = [
     *vary(replace(pool("max-tiny", 4, (8, 8), 2, 2, batch=1), family="tiny")),
     #
     *(
-        image(f"{function}-{taps}", size, taps, "adapter-scipy", function=function)
-        for function, size, taps in (
-            ("ndimage.correlate", (4096, 4096), 7),
-            ("ndimage.convolve", (256, 256, 256), 5),
-            ("ndimage.correlate1d", (1 << 24,), 25),
-            ("signal.convolve2d", (4096, 4096), 5),
-            ("signal.correlate", (4096, 4096), 9),
+        image(f"{function}-{taps}", size, taps, f"adapter-{module}", function=function)
+        for module, function, size, taps in (
+            ("ndimage", "correlate", (4096, 4096), 7),
+            ("ndimage", "convolve", (256, 256, 256), 5),
+            ("ndimage", "correlate1d", (1 << 24,), 25),
+            ("signal", "convolve2d", (4096, 4096), 5),
+            ("signal", "correlate", (1 << 24,), 65),  # In cupyx, method="auto" takes one axis only.
         )
     ),
     conv("adapter-torch", "torch.conv2d", 64, 64, (56, 56), 3, function="conv2d"),

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
-SHARDS = min(8, os.cpu_count())
+SHARDS = min(16, os.cpu_count())
 
 # Without CuPy's pool, each array is its own allocation, and memcheck sees an overrun of it.
 UNPOOLED_CHECK = (
@@ -38,9 +38,9 @@ class Step(NamedTuple):
 
 def steps(folder):
     results = folder / "benchmarks.json"
-    pytest = [PYTHON, "-m", "pytest", "-m", "gpu", "-v", "--tb=short", "-p", "scripts.shard"]
+    pytest = [PYTHON, "-m", "pytest", "tests", "-m", "gpu", "-v", "--tb=short"]
     # A test module that needs a package which this machine lacks must not stop the others.
-    pytest += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    pytest += ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "scripts.shard"]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     benchmarks = [PYTHON, "-m", "benchmarks"]
     return [

@@ -131,7 +131,7 @@ def test_the_overall_figure_weighs_classes_equally_and_counts_losses():
         *[record("pooling", 1, torch=16)] * 3,
         record("depthwise", 2, torch=1),
         record("depthwise", 8, torch=1),
-        record("adapter-scipy", 1, scipy=100),
+        record("adapter-ndimage", 1, scipy=100),
     ]
     mean, classes = report.overall({"device": "cpu", "rows": rows})
     assert (mean.ratio, classes) == (pytest.approx(2), ["depthwise", "pooling"])
@@ -145,6 +145,9 @@ def test_the_gpu_side_runs_on_the_simulator(tmp_path, monkeypatch):
     class Rehearsal(machines.Gpu):
         tensor_device = "cpu"
         block_seconds = 1e-9
+
+        def from_tensor(self, tensor):
+            return self.place(tensor.numpy())
 
         def copies(self, nbytes):
             return 2
