@@ -4,12 +4,13 @@ from collections import Counter
 
 from rich.markup import escape
 
+from . import sass
 from .report import console, table
 
 COMPILE_SECONDS = 2
 
 _LEGEND = """\
-role: what bounds the row's main launch, or a helper, or a standby for unusual data.
+role: what bounds the row's main launch, or a helper, or a standby for unusual data (listed once).
 spill: bytes in the whole kernel.  occupancy: blocks and share of threads on a multiprocessor.
 loop: instructions in the main loop (* if it is unrolled away) / in the kernel.
 conflicts: extra wavefronts in the main loop (and in the kernel, for each 100 shared requests).
@@ -22,8 +23,9 @@ def _percent(share):
 
 
 def _mix(compiled):
-    total = len(compiled.loop)
-    return " ".join(f"{name} {count / total:.0%}" for name, count in compiled.mix.most_common(4))
+    """Multiply-adds first, however few they are, and then the commonest."""
+    mix = sorted(compiled.mix.most_common(), key=lambda item: item[0] not in sass.TENSOR | sass.FMA)
+    return " ".join(f"{name} {count / len(compiled.loop):.0%}" for name, count in mix[:4])
 
 
 def _traffic(finding):
@@ -87,8 +89,18 @@ def _details(finding):
         yield f"  {site.access:<12} {' > '.join(site.calls)}: {counts.requests} requests, {cost}"
 
 
+def _distinct(findings):
+    """Every main launch, but each helper and standby only once."""
+    first = {}
+    for index, finding in enumerate(findings):
+        first.setdefault(
+            finding.kernel if finding.role in ("helper", "standby") else index, finding
+        )
+    return list(first.values())
+
+
 def show(findings, details=False, listing=False):
-    out = console()
+    out, findings = console(), _distinct(findings)
     for finding in findings:
         if details or listing:
             print(*_details(finding), sep="\n")

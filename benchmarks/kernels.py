@@ -1,7 +1,9 @@
 """What can be counted, without a GPU, about each kernel that the GPU workloads select."""
 
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from gpuconv.cuda import algorithms, runtime
 from gpuconv.cuda.card import REFERENCE_CARDS
@@ -19,10 +21,11 @@ _SHARED = {"LDS", "STS", "LDSM", "LDGSTS"}
 
 
 def programs(row, card, algorithm="auto"):
-    """The program that "auto" picks and those reached by name only, or else the one named."""
+    """The one named, or what "auto" picks and, beside a GEMM, those reached by name only."""
     recorded = algorithms.dense_programs(row.problem, card)
-    chosen = algorithms.choices(recorded)[0].algorithm
-    wanted = (chosen, *algorithms.BY_NAME_ONLY) if algorithm == "auto" else (algorithm,)
+    wanted = [algorithms.choices(recorded)[0].algorithm if algorithm == "auto" else algorithm]
+    if algorithm == "auto" and wanted[0] in ("gemm", *algorithms.TENSOR_CORES):
+        wanted += algorithms.BY_NAME_ONLY
     return {name: recorded[name] for name in wanted if name in recorded}
 
 
@@ -80,8 +83,8 @@ class Finding(NamedTuple):
     algorithm: str
     kernel: Kernel
     blocks: int
-    role: str
-    """"arithmetic" or "memory" for the program's main launch, by which bounds the row."""
+    role: Literal["arithmetic", "memory", "helper", "standby"]
+    """The first two are the program's main launch, and say what bounds the row."""
     compiled: sass.Compiled
     traffic: Traffic | None
 
@@ -136,6 +139,8 @@ def _bound(problem, card, compiled):
     rate = rates.float64 if wide else rates.float32
     if compiled.count(sass.TENSOR):
         rate = rates.tensor64 if wide else rates.tensor16 * 2 // problem.dtype.itemsize
+        if problem.dtype == np.float32 and problem.precision != "fast":
+            rate /= 3  # Full accuracy takes three TF32 products.
     arithmetic = problem.products / (rate * card.multiprocessors * card.clock)
     bound = not problem.pooling and arithmetic > problem.nbytes / card.bandwidth
     return "arithmetic" if bound else "memory"
