@@ -80,16 +80,22 @@ def chart(args):
 
 def kernels(args):
     from . import kernel_report
-    from .kernels import examine
+    from .kernels import attempt
 
     jobs = [(workload, arch) for arch in args.arch for workload in _selected("cuda", args.patterns)]
     options = args.algorithm, not (args.static or args.check)
-    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
-        futures = {f"{arch} {w}": pool.submit(examine, w, arch, *options) for w, arch in jobs}
-        findings = [finding for job in tracked(futures) for finding in futures[job].result()]
-    if not findings:
-        sys.exit(f"algorithm {args.algorithm!r} can run none of these rows")
-    kernel_report.show(findings, args.details, args.sass)
+    pool = ProcessPoolExecutor(args.jobs, get_context("spawn"))
+    try:
+        futures = {f"{arch} {w}": pool.submit(attempt, w, arch, *options) for w, arch in jobs}
+        outcomes = {job: futures[job].result() for job in tracked(futures)}
+    finally:
+        pool.shutdown(cancel_futures=True)
+    findings = [finding for found, _ in outcomes.values() for finding in found]
+    errors = [f"FAILED {job}: {error}" for job, (_, error) in outcomes.items() if error]
+    if findings:
+        kernel_report.show(findings, args.details, args.sass)
+    if errors or not findings:
+        sys.exit("\n".join(errors) or f"algorithm {args.algorithm!r} can run none of these rows")
     return args.check and any(any(finding.faults()) for finding in findings)
 
 

@@ -169,3 +169,11 @@ def examine(workload, arch, algorithm="auto", simulated=True):
             place = str(workload), arch, name, launch.kernel, launch.blocks
             findings.append(Finding(*place, role, code, traffic))
     return findings
+
+
+def attempt(*arguments):
+    """`examine`'s findings, or else its error: one broken kernel must not hide the others."""
+    try:
+        return examine(*arguments), None
+    except Exception as error:
+        return [], f"{type(error).__name__}: {error}"
