@@ -19,24 +19,41 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 // range, and for whole numbers that need a low part, since low times low is dropped.
 __device__ inline bool needs_float32(float value, float low) {
   const float size = fabsf(value);
-  return !(value == 0 || (size >= 0x1p-51f && size <= 0x1p55f)) ||
-         (low != 0 && value == rintf(value));
+  const bool ordinary = (value == 0) | ((size >= 0x1p-51f) & (size <= 0x1p55f));
+  return !ordinary | ((low != 0) & (value == rintf(value)));
+}
+
+// A cell that needs float32 becomes NaN, which marks exactly the outputs that must be done again.
+template <class T>
+__device__ void split(T* target, Index low_offset, const Vector<Source, VECTOR>& cells,
+                      int* alarm) {
+  Vector<T, VECTOR> high, low;
+  bool marked = false;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    const T cell = convert<T>(cells[i]), rounded = tf32(cell);
+    const bool mark = needs_float32(cell, cell - rounded);
+    high[i] = mark ? __uint_as_float(0x7fc00000) : rounded;
+    low[i] = tf32(cell - rounded);
+    marked |= mark;
+  }
+  store_vector(target, high);
+  store_vector(target + low_offset, low);
+  if (marked) *alarm = 1;
 }
 
 template <Transform HOW, class T>
-__device__ void write(T* target, const Vector<Source, VECTOR>& cells, int* alarm, Index low) {
-  store_cells<VECTOR>(target, [&](int i) {
-    T cell = HOW == Transform::saturate ? saturate<T>(cells[i]) : convert<T>(cells[i]);
-    if constexpr (HOW == Transform::negate) cell = -cell;
-    if constexpr (HOW == Transform::round_tf32 || HOW == Transform::split_tf32) cell = tf32(cell);
-    if constexpr (ADD && !is_half<T>) cell += target[i];
-    return cell;
-  });
+__device__ void write(T* target, Index low_offset, const Vector<Source, VECTOR>& cells,
+                      int* alarm) {
   if constexpr (HOW == Transform::split_tf32) {
-    store_cells<VECTOR>(target + low, [&](int i) {
-      const T cell = convert<T>(cells[i]), rest = cell - tf32(cell);
-      if (needs_float32(cell, rest)) *alarm = 1;
-      return tf32(rest);
+    split(target, low_offset, cells, alarm);
+  } else {
+    store_cells<VECTOR>(target, [&](int i) {
+      T cell = HOW == Transform::saturate ? saturate<T>(cells[i]) : convert<T>(cells[i]);
+      if constexpr (HOW == Transform::negate) cell = -cell;
+      if constexpr (HOW == Transform::round_tf32) cell = tf32(cell);
+      if constexpr (ADD && !is_half<T>) cell += target[i];
+      return cell;
     });
   }
 }
@@ -58,6 +75,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int i = 0; i < VECTOR; ++i) {
     cells[i] = column + i < p.source_columns ? source[from + i * p.source_step] : Source{};
   }
-  write<TRANSFORM>(target + dot(at, p.target_strides) + column * p.target_step, cells, alarm,
-                   p.low_offset);
+  Target* to = target + dot(at, p.target_strides) + column * p.target_step;
+  write<TRANSFORM>(to, p.low_offset, cells, alarm);
 }

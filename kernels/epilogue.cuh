@@ -4,6 +4,7 @@
 
 struct Epilogue {
   Index group_stride, filter_stride, relu;
+  Index mend;  // whether to replace only the NaNs that an earlier launch left in the result
 
   __device__ Sum bias_of(const Bias* bias, Index group, Index filter) const {
     return bias ? convert<Sum>(bias[group * group_stride + filter * filter_stride]) : Sum(0);
@@ -12,5 +13,15 @@ struct Epilogue {
   __device__ Result operator()(Sum sum, Sum bias) const {
     sum += bias;
     return convert<Result>(relu && sum < 0 ? Sum(0) : sum);  // NaN is not below zero.
+  }
+
+  template <int N>
+  __device__ void store(Result* to, Vector<Result, N> cells) const {
+    if (mend) {
+      const auto old = load_cells<N>(to);
+#pragma unroll
+      for (int i = 0; i < N; ++i) cells[i] = is_nan(old[i]) ? cells[i] : old[i];
+    }
+    store_vector(to, cells);
   }
 };

@@ -118,6 +118,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   results.deal<RESULT_COPY, 4>(block, [&](unsigned row, unsigned column) {
     const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
     const Index filter = block.column + column;
-    store_vector(result + (results.offsets[row] + filter * p.result_strides.channel), cells);
+    p.epilogue.store(result + (results.offsets[row] + filter * p.result_strides.channel), cells);
   });
 }

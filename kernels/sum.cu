@@ -41,6 +41,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   }
   if (!real) return;
   const Cell cell = p.numbering(n);
-  result[p.result_strides(cell)] =
-      p.epilogue(sum, p.epilogue.bias_of(bias, cell.group, cell.channel));
+  const Result value = p.epilogue(sum, p.epilogue.bias_of(bias, cell.group, cell.channel));
+  p.epilogue.store<1>(result + p.result_strides(cell), {value});
 }

@@ -9,7 +9,7 @@ from typing import Any
 from ..dtypes import DType
 from ..lowering import empty_planes, run_complex
 from ..problem import Choice, Operands, Problem, Shape
-from . import copy, cores, direct, fold, gemm, pool, separable, split, tile
+from . import copy, cores, direct, fold, fourier, gemm, pool, separable, split, tile
 from .card import Card
 from .program import Program, Record, Unsupported
 from .tensor import Tensor
@@ -24,6 +24,7 @@ ALGORITHMS: dict[str, Record] = {
     "mma": gemm.algorithm(cores.mma),
     "tf32x3": gemm.algorithm(cores.tf32x3),
     "wgmma": gemm.algorithm(cores.wgmma),
+    "fft": fourier.record,
 }
 
 TENSOR_CORES = ("mma", "tf32x3", "wgmma")

@@ -43,6 +43,8 @@ SPARE_REGISTERS = 24
 SIMPLE_THREADS = 256
 """The block size of kernels whose threads work alone."""
 LAUNCH_SECONDS = 3e-6
+ARRAY_STEP_SECONDS = 200e-6
+"""The host's time for a round of about ten CuPy operations, transforms among them."""
 LATENCY_CLOCKS = 700
 """A round trip to device memory."""
 L2_BYTES_PER_CLOCK = 24

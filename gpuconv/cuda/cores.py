@@ -32,6 +32,16 @@ class Core(NamedTuple):
     def split(self) -> bool:
         return self.transform == "split_tf32"
 
+    @property
+    def chunk(self) -> int:
+        """Cells in 16 bytes."""
+        return 16 // self.factor.itemsize
+
+    @property
+    def depth(self) -> int:
+        """Terms in one tile."""
+        return 8 * self.chunk // (1 + self.split)
+
     def threads(self, shape: Shape) -> int:
         teams = shape.rows // shape.warp_rows * (shape.columns // shape.warp_columns)
         return teams * (128 if self.name == "wgmma" else 32)

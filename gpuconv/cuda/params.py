@@ -88,9 +88,9 @@ def convolution(problem: Problem, source: Tensor, weight: Tensor | None) -> list
     return [window(problem), counts, source.steps, strides(weight, problem.rank)]
 
 
-def epilogue(bias: Tensor | None, relu: bool) -> list[Any]:
+def epilogue(bias: Tensor | None, relu: bool, mend: bool = False) -> list[Any]:
     """`Epilogue`."""
-    return [bias.steps if bias else (0, 0), relu]
+    return [bias.steps if bias else (0, 0), relu, mend]
 
 
 def epilogue_constants(sums: DType, bias: Tensor | None, result: Tensor) -> dict[str, Any]:

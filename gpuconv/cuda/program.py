@@ -133,6 +133,12 @@ class Program:
         )
         self.steps.append(Launch(kernel, blocks, (self._flag, *tensors), packed, seconds))
 
+    def call(
+        self, function: Callable[..., None], tensors: Sequence[Tensor | None], seconds: float
+    ) -> None:
+        """Record ``function(cupy, *arrays)``, where the arrays are the tensors."""
+        self.steps.append(ArrayStep(function, tuple(tensors), seconds))
+
     def cheapest(self, options: Iterable[Callable[["Program"], None]]) -> None:
         """Record whichever of several ways is modelled to be the fastest."""
         trials = []

@@ -30,6 +30,7 @@ def record_sum(
     result: Tensor,
     bias: Tensor | None = None,
     relu: bool = False,
+    mend: bool = False,
 ) -> None:
     rows = SUM_ROWS if slices > SUM_ROWS else 1  # Up to SUM_ROWS slices, one row adds the same.
     nbytes = result.size * (slices * partial.dtype.itemsize + result.dtype.itemsize)
@@ -42,7 +43,7 @@ def record_sum(
             **params.epilogue_constants(partial.dtype, bias, result),
         },
         [partial, bias, result],
-        [params.numbering(partial), result.steps, params.epilogue(bias, relu), slices],
+        [params.numbering(partial), result.steps, params.epilogue(bias, relu, mend), slices],
         blocks=ceil_div(result.size * rows, SIMPLE_THREADS),
         threads=SIMPLE_THREADS,
         shared_bytes=SIMPLE_THREADS * partial.dtype.itemsize,

@@ -1,0 +1,35 @@
+"""Large windows by FFT under "fast": `gpuconv.fft` on CuPy arrays, with an exact standby."""
+
+from functools import partial
+from typing import Any
+
+from .. import fft
+from ..problem import Operands, Problem
+from . import cores, direct, gemm, split, tile
+from .card import ARRAY_STEP_SECONDS, EFFICIENCY
+from .program import INT32, Program, require
+
+_CELLS = 1 << 25
+"""In a tile: a padded 256**3 volume fits, in about 1 GiB of float32 scratch."""
+_MAX_RANK = 3
+"""cuFFT's limit."""
+
+
+def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+    require(fft.accepts(problem) and problem.rank <= _MAX_RANK)
+    plan = fft.OverlapSave(fft.as_convolution(problem), _CELLS)
+    # A transform reads and writes its cells once an axis, and about twice more to pad and scale.
+    cells = plan.transformed * 2 * (problem.rank + 2) + plan.multiplied * 8
+    seconds = cells * problem.sum_dtype.itemsize / program.card.bandwidth / EFFICIENCY["memory"]
+    alarm = program.empty((1,), INT32)
+
+    def convolve(cupy: Any, spoilt: Any, *arrays: Any) -> None:
+        views = Operands(*arrays)
+        fft.convolve(cupy, problem, views, _CELLS)
+        spoilt[...] = ~cupy.isfinite(getattr(views, problem.result)).all()
+
+    program.call(convolve, (alarm, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
+    # One NaN or Inf spreads over a whole transform, so then it is all done again exactly.
+    with program.only_if(alarm):
+        exact = tile.record, split.record, gemm.algorithm(cores.fma), direct.record
+        program.cheapest(partial(record, problem=problem, operands=operands) for record in exact)
