@@ -188,7 +188,7 @@ def distinct_layers(resnet, weights, cat):
 
 @pytest.mark.slow
 def test_each_resnet_layer_gives_the_numpy_result_through_a_tuned_kernel(distinct_layers):
-    assert len(distinct_layers) == 15  # 12 convolutions, 2 poolings and the classifier.
+    assert len(distinct_layers) == 18  # 15 convolutions, 2 poolings and the classifier.
     for layer, (function, args, kwargs) in distinct_layers.items():
         with simulated_gpu(arch="sm_90"):
             plan = gpuconv.explain(function, *args, **kwargs, device="cuda")
