@@ -27,6 +27,10 @@ GEOMETRY = ("stride", "padding", "dilation", "ceil_mode")
 FORWARD_ONLY = ("activation", "return_indices")
 
 
+def _with_gaps(array):
+    return np.repeat(array, 2, axis=-1)[..., ::2]
+
+
 @dataclass(frozen=True)
 class Case:
     """Operands and results are ``(N, C, *spatial)`` here, whatever `layout` the library sees."""
@@ -45,7 +49,7 @@ class Case:
     precision: str = "full"
     bias: bool = False
     out: str | None = None
-    """The dtype of an `out` argument, which is a view with gaps."""
+    """The dtype of an `out` argument, if there is one."""
     batch: tuple | None = None
     """The batch axes that `N` is split into."""
     quick: bool = False
@@ -121,7 +125,7 @@ class Case:
     def _batch_axes(self):
         return self.shape[:1] if self.batch is None else self.batch
 
-    def _planes(self, result):
+    def planes(self, result):
         if self.function == "conv_grad_weight":
             return result
         first = len(self._batch_axes)
@@ -129,8 +133,11 @@ class Case:
         result = np.moveaxis(result, -1, first) if self.layout == "last" else result
         return result.reshape(prod(self._batch_axes), *result.shape[first:])
 
-    def call(self, operands, hold=lambda array: array, **common):
-        """The library's function, arguments and keywords. `hold` is applied to each operand."""
+    def call(self, operands, hold=np.asarray, hold_out=_with_gaps, **common):
+        """The library's function, arguments and keywords.
+
+        `hold` and `hold_out` turn a plain array into the operand, and the `out`, that is passed.
+        """
         arrays = {
             name: hold(array if name in ("weight", "bias") else self._laid_out(array))
             for name, array in operands.items()
@@ -142,19 +149,19 @@ class Case:
         if self.out is not None:
             out = np.ones(self.result_shape, dtype_named(self.out))
             out = out if self.function == "conv_grad_weight" else self._laid_out(out)
-            keywords["out"] = np.repeat(out, 2, axis=-1)[..., ::2]
+            keywords["out"] = hold_out(out)
         return getattr(gpuconv, self.function), self._arguments(arrays, input_shape), keywords
 
-    def explain(self, operands, *hold, **common):
-        function, arguments, keywords = self.call(operands, *hold, **common)
+    def explain(self, operands, **common):
+        function, arguments, keywords = self.call(operands, **common)
         return gpuconv.explain(function, *arguments, **keywords)
 
-    def run(self, operands, *hold, **common):
+    def run(self, operands, **common):
         """The library's results, on the host."""
-        function, arguments, keywords = self.call(operands, *hold, **common)
+        function, arguments, keywords = self.call(operands, **common)
         results = _as_tuple(function(*arguments, **keywords))
         assert results[0] is keywords.get("out", results[0])
-        return tuple(self._planes(on_host(result)) for result in results)
+        return tuple(self.planes(on_host(result)) for result in results)
 
     def with_function(self, function):
         """The same layer in another of its directions."""

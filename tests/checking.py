@@ -16,7 +16,7 @@ class Expected:
     """The interval in which each cell of a case's result must lie.
 
     Rounding and the cast into `out` never reorder numbers, so they are applied to both ends.
-    With `exact`, sums must not round at all.
+    With `exact`, a sum must not round at all while its absolute products fit the mantissa.
     """
 
     def __init__(self, case, operands, exact=False):
@@ -55,9 +55,6 @@ def _comparable(array):
 
 
 def _allowed_error(case, operands, values, dtype, exact):
-    exact = exact and case.precision != "fast" and case.function != "avg_pool_grad"
-    if exact and case.function != "avg_pool":
-        return 0
     options = {name: value for name, value in case.options.items() if name != "activation"}
 
     def total(of):
@@ -73,7 +70,11 @@ def _allowed_error(case, operands, values, dtype, exact):
     error = error + (terms + 1) * float(facts.smallest_subnormal) * (magnitude > 0)
     if case.precision == "fast":
         error = error + FAST_ERROR[facts.dtype.itemsize] * magnitude.max(initial=0)
-    return np.where(values == np.rint(values), 0, error) if exact else error
+    elif exact and case.function == "avg_pool":
+        error = np.where(values == np.rint(values), 0, error)
+    elif exact and case.function != "avg_pool_grad":
+        error = np.where(magnitude <= 2 ** (facts.nmant + 1), 0, error)
+    return error
 
 
 def _differences(wrong, got, expected):
@@ -102,22 +103,23 @@ def noting(note):
         raise
 
 
-def check_algorithms(case, device, trials, only=None):
+def check_algorithms(case, device, trials, only=None, **keywords):
     """Run each `(label, operands, exact)` through every candidate, and return their names.
 
-    Trials alternate within an algorithm, so that recycled memory never holds the right answer.
+    `keywords` go to `Case.call`. Trials alternate within an algorithm, so that recycled memory
+    never holds the right answer.
     """
     expected = [Expected(case, operands, exact) for _, operands, exact in trials]
     pinned = case.precision == "reproducible" or case.function == "max_pool"
     on_cpu = [case.run(operands, device="cpu") if pinned else None for _, operands, _ in trials]
-    candidates = case.explain(trials[0][1], device=device).candidates
+    candidates = case.explain(trials[0][1], device=device, **keywords).candidates
     algorithms = [name for name in candidates if only is None or name in only]
     failures = []
     for algorithm in algorithms:
         for (label, operands, _), wanted, bits in zip(trials, expected, on_cpu, strict=True):
             where = f"{algorithm!r} on {device}, {label}"
             with noting(f"in {where}: {case!r}"):
-                results = case.run(operands, device=device, algorithm=algorithm)
+                results = case.run(operands, device=device, algorithm=algorithm, **keywords)
             try:
                 wanted.check(results)
                 if pinned:
@@ -128,10 +130,10 @@ def check_algorithms(case, device, trials, only=None):
     return algorithms
 
 
-def check_case(case, device, only=None, seed=0):
+def check_case(case, device, only=None, seed=0, **keywords):
     """Exact on small whole numbers, and within each cell's bound on random reals."""
     trials = [
         ("whole numbers", case.operands(whole_numbers, seed), True),
         ("real numbers", case.operands(real_numbers, seed), False),
     ]
-    return check_algorithms(case, device, trials, only)
+    return check_algorithms(case, device, trials, only, **keywords)

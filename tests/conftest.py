@@ -1,13 +1,12 @@
 """Fixtures that put a test on NumPy, on the simulator or on a real GPU."""
 
-from contextlib import nullcontext
-
+import numpy as np
 import pytest
 
 from gpuconv import NoGpuError
 from gpuconv.cuda import runtime
 
-from .devices import EVERYWHERE, simulated_gpu
+from .devices import EVERYWHERE, using
 
 
 def pytest_addoption(parser):
@@ -29,9 +28,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=EVERYWHERE)
 def device(request):
     """The value for ``device=``. Parametrise it indirectly to choose among `tests.devices`."""
-    name, _, arch = request.param.partition(":")
-    with simulated_gpu(arch=arch or "sm_90") if name == "simulator" else nullcontext():
-        yield "cpu" if name == "numpy" else "cuda"
+    with using(request.param) as name:
+        yield name
+
+
+@pytest.fixture
+def xp(device):
+    """The module whose arrays live on `device`: NumPy, CuPy or the simulator's stand-in."""
+    return np if device == "cpu" else runtime.require().cupy
 
 
 @pytest.fixture

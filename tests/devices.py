@@ -1,19 +1,24 @@
-"""Parameters for the `device` fixture."""
+"""The places where a test can run, as parameters for the `device` fixture."""
+
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
-
-def simulated_gpu(**options):
-    from .simulator import simulated_gpu
-
-    return simulated_gpu(**options)
-
+from .simulator import simulated_gpu
 
 NUMPY = pytest.param("numpy")
 SIMULATOR = pytest.param("simulator")
 SLOW_SIMULATOR = pytest.param("simulator", marks=pytest.mark.slow)
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 EVERYWHERE = (NUMPY, SIMULATOR, GPU)
+
+
+@contextmanager
+def using(place):
+    """Enter "numpy", "gpu", "simulator" or "simulator:sm_75". Gives the value for ``device=``."""
+    name, _, arch = place.partition(":")
+    with simulated_gpu(arch=arch or "sm_90") if name == "simulator" else nullcontext():
+        yield {"numpy": "cpu", "simulator": "cuda", "gpu": "cuda"}[name]
 
 
 def on(*devices):

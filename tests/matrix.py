@@ -218,3 +218,10 @@ avg_pool("reproducible", (2, 3, 25, 31), (5, 4), stride=(2, 1), padding=2, quick
 
 BY_NAME = {str(case): case for case in CASES}
 assert len(BY_NAME) == len(CASES), "two cases share a name"
+
+
+def select(*names):
+    """The cases with these names: "dense" for each direction of a layer, "conv-dense" for one."""
+    known = {*BY_NAME, *(case.name for case in CASES)}
+    assert known.issuperset(names), set(names) - known
+    return [case for case in CASES if case.name in names or str(case) in names]

@@ -34,7 +34,7 @@ class Axis(NamedTuple):
             table = np.pad(np.arange(self.size), widths, constant_values=ZERO)
         else:
             table = np.pad(np.arange(self.size), widths, NUMPY_MODES[mode])
-        return table[max(-self.before, 0) : len(table) - max(-self.after, 0)]
+        return table[: self.after if self.after < 0 else None][max(-self.before, 0) :]
 
     def under(self, tap):
         """The cells of the padded input under one tap. Ceil mode's last may be missing."""
