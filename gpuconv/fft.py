@@ -10,7 +10,7 @@ non-finite results and compute those again with an exact algorithm.
 
 from collections.abc import Iterator
 from functools import cache
-from math import log2, prod, sqrt
+from math import inf, log2, prod, sqrt
 from typing import Any, NamedTuple
 
 from .dtypes import is_whole
@@ -20,6 +20,7 @@ from .problem import Operands, Problem, swap, swap_operands
 
 _MAX_STEP = 16
 """Transforms do the work of stride 1 and dilation 1, so wider steps are left to others."""
+_SHORT = 256
 _TEMPORARIES = 8
 """Arrays of a block's size that are alive at once, at most."""
 
@@ -47,8 +48,8 @@ class _Tile(NamedTuple):
     length: int
     taps: int
     out: int
-    work: float
-    """Cells transformed along the whole axis."""
+    count: int
+    """Tiles along the whole axis."""
 
 
 @cache
@@ -57,8 +58,8 @@ def _lengths() -> list[int]:
     return sorted(odd << shift for odd in (1, 3, 5, 9, 15, 25) for shift in range(1, 26))
 
 
-def _tiles(axis: Axis, zeros: bool) -> list[_Tile]:
-    """The best tile of each length that beats all shorter ones, shortest first."""
+def _tiles(axis: Axis, zeros: bool, spans: float) -> list[_Tile]:
+    """The shortest tile for each number of tiles, shortest first."""
     # When one tile holds the axis, the zeros before it can serve as those after it too.
     shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if zeros else 0
     whole = max(len(axis.reach) - shared, axis.span, axis.swapped().span)
@@ -72,24 +73,26 @@ def _tiles(axis: Axis, zeros: bool) -> list[_Tile]:
             windows = (axis._replace(size=length, taps=min(n, axis.taps)).fit(0, 0) for n in counts)
             options = [(a.taps, min(a.out, axis.out)) for a in windows if a.out > 0]
         tiles = (
-            _Tile(length, taps, out, ceil_div(axis.taps, taps) * ceil_div(axis.out, out) * length)
+            _Tile(length, taps, out, ceil_div(axis.taps, taps) * ceil_div(axis.out, out))
             for taps, out in options
         )
-        best = min(tiles, key=lambda tile: tile.work)
-        # A few per cent less work does not repay a longer transform.
-        if not found or best.work < 0.96 * found[-1].work:
+        best = min(tiles, key=lambda tile: tile.count)
+        if not found or best.count < found[-1].count:
             found.append(best)
-        if length >= whole:
+        if length >= min(whole, max(_SHORT, spans * axis.span)):
             break
     return found
 
 
 class OverlapSave:
-    """How a forward convolution is cut into tiles of at most `cells` cells, and what that costs."""
+    """How a forward convolution is cut into tiles of at most `cells` cells, and what that costs.
 
-    def __init__(self, problem: Problem, cells: int) -> None:
+    Tiles are as few as possible, unless `spans` limits their length to that many windows.
+    """
+
+    def __init__(self, problem: Problem, cells: int, spans: float = inf) -> None:
         self.problem = problem
-        options = [_tiles(axis, problem.padding_mode == "zeros") for axis in problem.axes]
+        options = [_tiles(axis, problem.padding_mode == "zeros", spans) for axis in problem.axes]
         while prod(tiles[-1].length for tiles in options) > cells:
             shrinkable = (tiles for tiles in options if len(tiles) > 1)
             min(shrinkable, key=_cost_of_shrinking).pop()
@@ -189,7 +192,7 @@ class OverlapSave:
 
 def _cost_of_shrinking(tiles: list[_Tile]) -> float:
     shorter, longer = tiles[-2:]
-    return log2(shorter.work / longer.work) / log2(longer.length / shorter.length)
+    return log2(shorter.count / longer.count) / log2(longer.length / shorter.length)
 
 
 def convolve(xp: Any, problem: Problem, operands: Operands[Any], cells: int = 1 << 22) -> None:

@@ -24,10 +24,12 @@ def block_shape(
     *,
     limit: float,
     order: Iterable[int] | None = None,
+    least: Shape | None = None,
 ) -> Shape:
     """The shape of even blocks that cost at most `limit`, cutting the axes in `order`.
 
     By default the outermost axis goes first, so that a block is consecutive in row-major order.
+    No axis is cut much shorter than `least`, even if the blocks then cost more.
 
     >>> block_shape((3, 10, 4), limit=30)
     (1, 5, 4)
@@ -41,6 +43,7 @@ def block_shape(
             return cost((*shape[:axis], size, *shape[axis + 1 :])) > limit
 
         largest = max(1, bisect_left(range(1, shape[axis]), True, key=exceeds))
+        largest = max(largest, least[axis]) if least else largest
         shape[axis] = ceil_div(shape[axis], ceil_div(shape[axis], largest))
     return tuple(shape)
 
@@ -131,6 +134,10 @@ def _runs(positions: range, size: int, mode: PaddingMode) -> list[tuple[slice, s
     return runs
 
 
+def _assign(target: Any, source: Any) -> None:
+    target[...] = source
+
+
 class Patch:
     """How to copy the cells that some windows read, padding included, into a dense array.
 
@@ -161,17 +168,22 @@ class Patch:
                 real, rest = run[0][0], [slice(None)] * (len(axes) - 1 - number)
                 sides = range(real.start), range(real.stop, self.shape[number])
                 self.blanks += [(..., as_slice(side), *rest) for side in sides if side]
-        self.view = self.copies[0][1] if len(self.copies) == 1 and not self.blanks else None
+        self.view = None if any(a.padded for a in axes) or not self.copies else self.copies[0][1]
         """The index that gives the patch without a copy, if there is one."""
-        if any(axis.padded for axis in axes):
-            self.view = None
 
-    def fill(self, source: Any, target: Any, blank: Any = 0) -> None:
-        """Copy and cast. Padding that stands for no cell gets `blank`."""
-        for index in self.blanks:
+    def fill(
+        self,
+        source: Any,
+        target: Any,
+        blank: Any = 0,
+        copy: Callable[[Any, Any], None] = _assign,
+        blanked: bool = False,
+    ) -> None:
+        """Copy and cast. Padding that stands for no cell gets `blank`, unless it has already."""
+        for index in () if blanked else self.blanks:
             target[index] = blank
         for to, cells in self.copies:
-            target[to] = source[cells]
+            copy(target[to], source[cells])
         if self._gathered:
             tables = [self._table(held, size) for held, size in self._gathered]
             target[...] = source[(..., *np.ix_(*tables))]

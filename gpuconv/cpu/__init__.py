@@ -1,7 +1,8 @@
 """The NumPy path: which algorithms can run a problem, and the rewrites that they all share."""
 
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..dtypes import Array, DType
 from ..host import Run
 from ..lowering import run_complex
 from ..problem import Choice, Operands, Problem, Shape
-from . import direct, phases, pooling
+from . import direct, fourier, gather, gemm, interleaved, phases, pooling, separable, winograd
 from .folding import fold_in_parts
 from .parts import run_in_parts
 from .results import fill_with_bias
@@ -17,11 +18,81 @@ from .results import fill_with_bias
 _PART_BYTES = 32 << 20
 
 
+class _Algorithm(NamedTuple):
+    seconds: Callable[[Problem], float | None]
+    """None if it cannot run the problem."""
+    prepare: Callable[[Problem], Run]
+
+
+def _with_phases(algorithm: _Algorithm, for_phases: _Algorithm | None = None) -> _Algorithm:
+    """Extend an algorithm for convolutions to input gradients."""
+    inner = for_phases or algorithm
+
+    def phase(part: Problem) -> Run:
+        return inner.prepare(part) if inner.seconds(part) else _prepare(part, "auto")
+
+    return _Algorithm(
+        lambda p: phases.seconds(p, inner.seconds) if p.transposed else algorithm.seconds(p),
+        lambda p: phases.input_gradient(p, phase) if p.transposed else algorithm.prepare(p),
+    )
+
+
+def _on_blas(banded: bool) -> _Algorithm:
+    """Input gradients run their phases one by one or all at once, whichever is quicker."""
+    plain, flipped = (
+        _Algorithm(*(partial(f, banded=banded, flipped=flip) for f in (gemm.seconds, gemm.prepare)))
+        for flip in (False, True)
+    )
+    separate = _with_phases(plain, flipped)
+
+    def times(problem: Problem) -> tuple[float | None, float | None]:
+        merged = interleaved.seconds(problem, banded) if problem.transposed else None
+        return separate.seconds(problem), merged
+
+    def prepare(problem: Problem) -> Run:
+        one_by_one, at_once = times(problem)
+        if at_once is None or (one_by_one and one_by_one < at_once):
+            return separate.prepare(problem)
+        return interleaved.prepare(problem, banded, cache(partial(separate.prepare, problem)))
+
+    return _Algorithm(lambda p: min(filter(None, times(p)), default=None), prepare)
+
+
+_GATHER = _Algorithm(gather.seconds, gather.prepare)
+_CONVOLUTION = {
+    "direct": _Algorithm(
+        direct.seconds, _with_phases(_Algorithm(direct.seconds, direct.prepare)).prepare
+    ),
+    "gather": _with_phases(_GATHER),
+    "im2col": _on_blas(banded=False),
+    "banded": _on_blas(banded=True),
+    "winograd": _with_phases(_Algorithm(winograd.seconds, winograd.prepare)),
+    "fft": _with_phases(_Algorithm(fourier.seconds, fourier.prepare)),
+}
+_POOLING = {
+    "direct": _Algorithm(pooling.seconds, pooling.prepare),
+    "gather": _GATHER,
+    "separable": _Algorithm(separable.seconds, separable.prepare),
+}
+
+
+def _folds(problem: Problem) -> bool:
+    return problem.transposed and problem.padding_mode != "zeros"
+
+
+@lru_cache(512)
+def _offers(problem: Problem) -> dict[str, float]:
+    if problem.empty:
+        return {"direct": 0.0}
+    problem = problem.unfolded() if _folds(problem) else problem
+    table = _POOLING if problem.pooling else _CONVOLUTION
+    times = {name: algorithm.seconds(problem) for name, algorithm in table.items()}
+    return {name: seconds for name, seconds in times.items() if seconds is not None}
+
+
 def choices(problem: Problem) -> list[Choice]:
     """Every algorithm that can run a real problem, with its modelled time."""
-    if problem.empty:
-        return [Choice("direct", 0.0)]
-    return [Choice("direct", (pooling if problem.pooling else direct).seconds(problem))]
+    return [Choice(*offer) for offer in _offers(problem).items()]
 
 
 def prepare(problem: Problem, algorithm: str) -> Run:
@@ -31,22 +102,17 @@ def prepare(problem: Problem, algorithm: str) -> Run:
 
 @lru_cache(256)
 def _prepare(problem: Problem, algorithm: str) -> Run:
+    """A part of a problem may not suit the algorithm of the whole. Then it gets the best one."""
     if not problem.products:
-        return lambda operands: fill_with_bias(
-            problem, getattr(operands, problem.result), operands.bias
-        )
+        return lambda views: fill_with_bias(problem, getattr(views, problem.result), views.bias)
     host = _Host(algorithm)
     if problem.dtype.kind == "c":
         return lambda operands: run_in_parts(problem, operands, _PART_BYTES, host.run_complex)
-    if problem.pooling:
-        return pooling.prepare(problem)
-    if problem.kind == "conv":
-        return direct.convolution(problem)
-    if problem.kind == "grad_weight":
-        return direct.weight_gradient(problem)
-    if problem.padding_mode != "zeros":
+    if _folds(problem):
         return lambda operands: fold_in_parts(problem, operands, _PART_BYTES, host.run)
-    return phases.input_gradient(problem, direct.convolution)
+    offers = _offers(problem)
+    name = algorithm if algorithm in offers else min(offers, key=offers.__getitem__)
+    return (_POOLING if problem.pooling else _CONVOLUTION)[name].prepare(problem)
 
 
 class _Host:

@@ -1,10 +1,7 @@
-"""Windows laid out as a matrix (im2col), a block at a time, and the loops over those blocks.
+"""Copying a block's windows into a dense array (im2col), with its axes in any order."""
 
-The rows of a group's matrix are its *terms*, one for each channel and tap, and the columns are its
-*windows*, one for each sample and output. `direct` and `im2col` differ in how they multiply it.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -12,9 +9,16 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import Array, DType
-from ..geometry import Axis, PaddingMode
+from ..geometry import Axis, PaddingMode, round_up
 from ..patches import Patch, some_taps
-from .scratch import Scratch
+from ..problem import Shape
+from .copies import copy, every_nth, paired
+from .scratch import Scratch, arranged
+
+_LONG_ROW = 256
+"""Under this many cells, blanking a whole patch is cheaper than blanking its borders."""
+
+_Views = tuple[Array, Array, list[tuple[Array, Array]], Array]
 
 
 def windows(patch: Array, axes: Sequence[Axis]) -> Array:
@@ -25,42 +29,82 @@ def windows(patch: Array, axes: Sequence[Axis]) -> Array:
     return as_strided(patch, shape, (*patch.strides[:3], *taps, *outs))
 
 
+def order_of(rank: int, names: str) -> Shape:
+    """A permutation of ``(N, G, C, *taps, *out)``, written as in ``"G C taps N out"``."""
+    taps, out = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
+    axes = {"N": [0], "G": [1], "C": [2], "taps": taps, "out": out}
+    return tuple(axis for name in names.split() for axis in axes[name])
+
+
+@lru_cache(512)
+def _binder(
+    counts: Shape, axes: tuple[Axis, ...], order: Shape, dtype: DType
+) -> Callable[[Scratch], _Views]:
+    """What makes the views of one shape of block: its patch, the copies from it and their goal."""
+    rank, last = len(axes), axes[-1]
+    shape = (*counts, *(axis.taps for axis in axes), *(axis.out for axis in axes))
+    planes_inner = order[-1] < 3
+    leading = [axis for axis in order if axis < 3]
+    spatial = range(3, 3 + rank)
+    outer = [axis for axis in order[: order.index(3 + rank)] if axis < 3]
+    inner = [axis for axis in leading if axis not in outer] if planes_inner else []
+    patch_order = (*(axis for axis in leading if axis not in inner), *spatial, *inner)
+    # Rows with a stride are dealt into `step` dense phases first: each cell is then picked out
+    # once, and not once for each tap.
+    step = last.stride if order[-1] == len(order) - 1 and last.stride <= last.taps else 1
+    held = (*counts, *(axis.size for axis in axes[:-1]), round_up(last.size, step))
+
+    def bind(scratch: Scratch) -> _Views:
+        cells = scratch.array("patch", (prod(held) + step,), dtype)
+        patch = arranged(cells, held, patch_order)[..., : last.size]
+        source = windows(patch, axes)
+        if source.transpose(order).flags.c_contiguous:
+            return cells, patch, [], source.transpose(order)
+        target = scratch.array("columns", shape, dtype, order)
+        if step == 1:
+            return cells, patch, [paired(target, source)], target.transpose(order)
+        copies, phase = [], scratch.array("phase", (prod(held) // step,), dtype)
+        rows = arranged(phase, (*held[:-1], held[-1] // step), patch_order)
+        for tap in range(step):
+            shift, remainder = divmod(tap * last.dilation, step)
+            some = target[(..., slice(tap, None, step), *[slice(None)] * rank)]
+            along = last._replace(taps=some.shape[2 + rank], stride=1)
+            copies.append(every_nth(phase, cells[remainder:], step))
+            copies.append(paired(some, windows(rows[..., shift:], (*axes[:-1], along))))
+        return cells, patch, copies, target.transpose(order)
+
+    return bind
+
+
+def load(
+    patch: Patch, x: Array, target: Array, cells: Array, blank: Any, everything: bool = False
+) -> None:
+    """Fill `target`, which is a view of the flat array `cells`, and perhaps its other cells."""
+    if everything or (patch.blanks and patch.shape[-1] < _LONG_ROW and blank == 0):
+        cells.view(np.uint8).fill(0) if blank == 0 else cells.fill(blank)
+        patch.fill(x, target, blank, copy, blanked=True)
+    else:
+        patch.fill(x, target, blank, copy)
+
+
+def restricted(axes: Sequence[Axis], taps: Sequence[range], out: Sequence[range]) -> list[Axis]:
+    """The windows of some outputs, with only some of their taps."""
+    return [some_taps(a.part(o), t) for a, t, o in zip(axes, taps, out, strict=True)]
+
+
 class Columns:
-    """The matrix of some taps and some outputs."""
+    """The windows of one block, whose `x` has these `counts` of samples, groups and channels."""
 
     def __init__(
-        self,
-        axes: Sequence[Axis],
-        taps: Sequence[range],
-        outputs: Sequence[range],
-        mode: PaddingMode = "zeros",
-        channels_inner: bool = False,
-        taps_outer: bool = False,
+        self, counts: Shape, axes: Sequence[Axis], mode: PaddingMode, order: Shape, dtype: DType
     ) -> None:
-        triples = zip(axes, taps, outputs, strict=True)
-        self.axes = [some_taps(axis.part(out), some) for axis, some, out in triples]
-        self._patch = Patch(self.axes, mode)
-        self._channels_inner = channels_inner
-        rank = len(axes)
-        first, second = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
-        if taps_outer:
-            self._patch_order, self._order = (0, 1, 2, *first), (*first, 0, 1, 2, *second)
-        elif channels_inner:
-            self._patch_order, self._order = (1, 0, *first, 2), (1, 0, *second, *first, 2)
-        else:
-            self._patch_order, self._order = (1, 2, 0, *first), (1, 2, *first, 0, *second)
-        self._taps, self._outputs = prod(map(len, taps)), prod(map(len, outputs))
+        self.patch = Patch(axes, mode)
+        self.bind = _binder(counts, self.patch.axes, order, dtype)
 
-    def gather(self, x: Array, dtype: DType, scratch: Scratch, blank: Any = 0) -> Array:
-        """``(G, terms, windows)``. Terms run channel by channel, or tap by tap if those are inner."""
-        samples, groups, channels = x.shape[:3]
-        shape = (samples, groups, channels, *self._patch.shape)
-        patch = scratch.array("patch", shape, dtype, self._patch_order)
-        self._patch.fill(x, patch, blank)
-        stored = windows(patch, self._patch.axes).transpose(self._order)
-        if not stored.flags.c_contiguous:
-            source, stored = stored, scratch.array("columns", stored.shape, dtype)
-            np.copyto(stored, source)
-        if self._channels_inner:
-            return stored.reshape(groups, samples * self._outputs, -1).mT
-        return stored.reshape(groups, channels * self._taps, -1)
+    def gather(self, x: Array, scratch: Scratch, blank: Any = 0) -> Array:
+        """The windows, transposed to `order` and C-contiguous."""
+        cells, patch, copies, result = scratch.bound(self.bind)
+        load(self.patch, x, patch, cells, blank)
+        for target, source in copies:
+            target[...] = source
+        return result

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array
+from ..dtypes import Array, DType
 from ..geometry import ceil_div
 from ..host import Run
 from ..patches import Block, block_shape, box, cut, slices
 from ..problem import SUM_ROWS, Operands, Problem, Shape, reproducible_slices
-from .columns import Columns
+from .columns import Columns, order_of, restricted
 from .results import finish, write
 from .scratch import Scratch
 from .threads import Grid, run_blocks, worthwhile
@@ -59,6 +59,11 @@ def _add_products(
         add_in_order(sums, products)
 
 
+def _columns(problem: Problem, planes: Block, taps: Block, outputs: Block, dtype: DType) -> Columns:
+    axes, order = restricted(problem.axes, taps, outputs), order_of(problem.rank, "G C taps N out")
+    return Columns(tuple(map(len, planes)), axes, problem.padding_mode, order, dtype)
+
+
 def convolution(problem: Problem, absent_padding: bool = False) -> Run:
     """With `absent_padding`, the padding contributes nothing even under an infinite weight."""
     dtype, threads = problem.sum_dtype, worthwhile(seconds(problem))
@@ -70,26 +75,27 @@ def convolution(problem: Problem, absent_padding: bool = False) -> Run:
     per_term = shape[0] * max(shape[1], prod(shape[2:]))
     chunk = block_shape(terms, limit=_COLUMNS / per_term / 2 ** (problem.rank - 1))
 
-    def plan_chunk(outputs: Block, some: Block) -> tuple[tuple[slice, ...], Columns]:
-        return slices(some), Columns(problem.axes, some[1:], outputs, problem.padding_mode)
+    def plan_chunk(block: Block, some: Block) -> tuple[tuple[slice, ...], Columns, Columns | None]:
+        columns = partial(_columns, problem, (block[2], block[0], some[0]), some[1:], block[3:])
+        return slices(some), columns(dtype), columns(np.dtype(bool)) if absent_padding else None
 
     def plan(block: Block) -> tuple[tuple[slice, ...], Grid[Any]]:
-        return slices(block), Grid(terms, chunk, partial(plan_chunk, block[3:]))
+        return slices(block), Grid(terms, chunk, partial(plan_chunk, block))
 
     def work(operands: Operands[Any], planned: Any, scratch: Scratch) -> None:
         (g, k, n, *outputs), chunks = planned
         target = operands.y[(n, g, k, *outputs)]
         sums = scratch.array("sums", (*target.shape[1:3], target[:, 0, 0].size), dtype)
         sums.fill(0)
-        for some, columns in chunks:
+        flat = (len(sums), -1, 1, sums.shape[2])
+        for some, columns, mask in chunks:
             x, absent = operands.x[n, g, some[0]], None
-            if absent_padding:
-                real = np.broadcast_to(False, x.shape)
-                absent = columns.gather(real, real.dtype, scratch, True).swapaxes(0, 1)
-                absent = absent[:, :, None].copy()
-            matrix = columns.gather(x, dtype, scratch).swapaxes(0, 1)
+            if mask is not None:
+                absent = mask.gather(np.broadcast_to(False, x.shape), scratch, blank=True)
+                absent = absent.reshape(flat).swapaxes(0, 1).copy()
+            matrix = columns.gather(x, scratch).reshape(flat).swapaxes(0, 1)
             weight = operands.weight[(g, k, *some)].astype(dtype).reshape(*sums.shape[:2], -1, 1)
-            _add_products(sums, weight.transpose(2, 0, 1, 3), matrix[:, :, None], scratch, absent)
+            _add_products(sums, weight.transpose(2, 0, 1, 3), matrix, scratch, absent)
         sums = np.moveaxis(sums.reshape(*sums.shape[:2], len(target), *target.shape[3:]), 2, 0)
         bias = None if operands.bias is None else operands.bias[g, k]
         finish(sums, bias, problem.relu, target, problem.dtype)
@@ -142,8 +148,8 @@ def weight_gradient(problem: Problem) -> Run:
         sums.fill(0)
         for some in cut(box(terms), chunk):
             n, *outputs = slices(some)
-            columns = Columns(problem.axes, block[3:], some[1:], problem.padding_mode)
-            x = columns.gather(operands.x[n, g, c], dtype, scratch)
+            columns = _columns(problem, (some[0], block[0], block[2]), block[3:], some[1:], dtype)
+            x = columns.gather(operands.x[n, g, c], scratch).reshape(cells[0], cells[2], -1)
             y = np.moveaxis(operands.y[(n, g, k, *outputs)], 0, 2).astype(dtype, order="C")
             a = _in_rounds(y.reshape(*cells[:2], -1), done % lanes, lanes, lanes_inner)[
                 :, :, :, None
@@ -158,3 +164,7 @@ def weight_gradient(problem: Problem) -> Run:
 
     grid: Grid[Block] = Grid(extents, shape, lambda block: block)
     return lambda operands: run_blocks(partial(work, operands), grid, threads, _SCRATCH_BYTES)
+
+
+def prepare(problem: Problem) -> Run:
+    return convolution(problem) if problem.kind == "conv" else weight_gradient(problem)

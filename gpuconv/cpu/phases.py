@@ -11,19 +11,26 @@ from ..host import Run
 from ..patches import phase_problem, slices
 from ..problem import Operands, Problem
 from . import direct
+from .forward import Prepare
 from .results import all_finite, fill_with_bias
 
 
-def largest(problem: Problem) -> tuple[Problem, int] | None:
-    """The convolution of the phase with the most taps, and how many phases there are."""
+def seconds(problem: Problem, model: Callable[[Problem], float | None]) -> float | None:
+    """The time of all phases, from a model of the one with the most taps."""
     per_axis = [axis.phases() for axis in problem.axes]
     if not all(per_axis):
         return None
-    phases = tuple(max(options, key=lambda phase: len(phase.taps)) for options in per_axis)
-    return phase_problem(problem, phases), prod(map(len, per_axis))
+    largest = [max(phases, key=lambda phase: len(phase.taps)) for phases in per_axis]
+    part = phase_problem(problem, largest)
+    one, count = model(part), prod(map(len, per_axis))
+    if one is None:
+        return None
+    passes = (count + problem.taps / part.taps) / 2
+    strided = problem.axes[-1].stride > 1 and not problem.channels_last
+    return one * passes + prod(problem.shapes.x) * (0.2e-9 * strided + 0.03e-9 * (count - 1))
 
 
-def input_gradient(problem: Problem, convolution: Callable[[Problem], Run]) -> Run:
+def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     """Run each phase with `convolution`. The problem's padding mode is ``"zeros"``."""
     per_axis = [axis.phases() for axis in problem.axes]
     reached = prod(sum(len(phase.cells) for phase in phases) for phases in per_axis)

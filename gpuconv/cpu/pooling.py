@@ -13,7 +13,7 @@ from ..geometry import Axis, as_slice
 from ..host import Run
 from ..patches import Block, block_shape, box, covering, cut, inside, rebased, slices, some_taps
 from ..problem import Operands, Problem, Shape
-from .columns import Columns
+from .columns import Columns, order_of, restricted
 from .direct import add_in_order
 from .results import write
 from .scratch import Scratch
@@ -21,6 +21,7 @@ from .threads import Grid, run_blocks, worthwhile
 
 _CELLS = 1 << 17
 """In a block's matrix of windows, which should fit a 1 MiB L2 cache."""
+SCRATCH_BYTES = 96 * _CELLS
 _MIN_WINDOWS = 1 << 10
 _PLANE_CELLS = 1 << 21
 """The largest block of a gradient. Windows that straddle blocks are searched once for each."""
@@ -63,6 +64,7 @@ class _Windows:
 
     def __init__(self, problem: Problem, block: Block) -> None:
         self.index = slices(block)
+        self._dtype = sum_dtype(problem.dtypes.values if problem.transposed else problem.dtype)
         self._axes, self._outputs = real_axes(problem), block[3:]
         self._shape = tuple(map(len, block))
         self._taps = [axis.taps for axis in self._axes]
@@ -70,25 +72,28 @@ class _Windows:
         self._chunks = Grid(self._taps, self._chunk, self._columns)
 
     def _columns(self, taps: Block) -> Columns:
-        return Columns(self._axes, taps, self._outputs, taps_outer=True)
+        axes, order = (
+            restricted(self._axes, taps, self._outputs),
+            order_of(len(taps), "taps N G C out"),
+        )
+        return Columns(self._shape[:3], axes, "zeros", order, self._dtype)
 
-    def _matrices(self, x: Array, dtype: DType, blank: Any, scratch: Scratch) -> Iterator[Array]:
+    def _matrices(self, x: Array, blank: Any, scratch: Scratch) -> Iterator[Array]:
         x = x[self.index[:2]]
         for columns in self._chunks:
-            yield columns.gather(x, dtype, scratch, blank).reshape(-1, prod(self._shape))
+            yield columns.gather(x, scratch, blank).reshape(-1, prod(self._shape))
 
-    def sums(self, x: Array, dtype: DType, scratch: Scratch) -> Array:
-        sums = scratch.array("sums", self._shape, dtype)
+    def sums(self, x: Array, scratch: Scratch) -> Array:
+        sums = scratch.array("sums", self._shape, self._dtype)
         sums.fill(0)
-        for matrix in self._matrices(x, dtype, 0, scratch):
+        for matrix in self._matrices(x, 0, scratch):
             add_in_order(sums.reshape(-1), matrix)
         return sums
 
     def winners(self, x: Array, scratch: Scratch) -> list[Array]:
         """The coordinates of each window's first largest cell, or of its first NaN."""
-        dtype = sum_dtype(x.dtype.newbyteorder("=") if not x.dtype.isnative else x.dtype)
         done = 0
-        for matrix in self._matrices(x, dtype, lowest(dtype), scratch):
+        for matrix in self._matrices(x, lowest(self._dtype), scratch):
             top, tap = _first_largest(matrix)
             if not done:
                 best, winner = top, tap.astype(INT64)
@@ -127,7 +132,7 @@ def _flat(coordinates: Sequence[Array], shape: Sequence[int]) -> Array:
     return flat
 
 
-def max_block(problem: Problem, block: Block) -> Callable[[Operands[Any], Scratch], None]:
+def _max_block(problem: Problem, block: Block) -> Callable[[Operands[Any], Scratch], None]:
     windows = _Windows(problem, block)
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
@@ -140,11 +145,21 @@ def max_block(problem: Problem, block: Block) -> Callable[[Operands[Any], Scratc
     return work
 
 
+def in_order(problem: Problem, block: Block) -> Callable[[Operands[Any], Scratch], None]:
+    """Max pooling of a block of any size."""
+
+    def work(operands: Operands[Any], scratch: Scratch) -> None:
+        for some in cut(block, _block_shape(problem, tuple(map(len, block)))):
+            _max_block(problem, some)(operands, scratch)
+
+    return work
+
+
 def _avg_block(problem: Problem, block: Block) -> Callable[[Operands[Any], Scratch], None]:
     windows, divisor = _Windows(problem, block), divisors(problem, block[3:])
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
-        sums = windows.sums(operands.x, problem.sum_dtype, scratch)
+        sums = windows.sums(operands.x, scratch)
         write(np.divide(sums, divisor, out=sums), operands.y[windows.index], problem.dtype)
 
     return work
@@ -214,9 +229,9 @@ def prepare(problem: Problem) -> Run:
         plan = _gradient_block
     else:
         shape = _block_shape(problem, extents)
-        plan = max_block if problem.kind == "max_pool" else _avg_block
+        plan = _max_block if problem.kind == "max_pool" else _avg_block
     grid = Grid(extents, shape, partial(plan, problem))
-    scratch_bytes = 8 * prod(shape) + 128 * _CELLS
+    scratch_bytes = 8 * prod(shape) + SCRATCH_BYTES
     return lambda operands: run_blocks(
         lambda work, scratch: work(operands, scratch), grid, threads, scratch_bytes
     )

@@ -4,12 +4,13 @@ import numpy as np
 
 from ..dtypes import Array, DType, store
 from ..problem import Problem
+from .copies import copy
 
 
 def write(sums: Array, target: Array, dtype: DType) -> None:
     """Round to `dtype`, then cast into `target`."""
     if target.dtype == dtype:
-        target[...] = sums
+        copy(target, sums)
     else:
         store(sums.astype(dtype, copy=False), target)
 
@@ -19,7 +20,7 @@ def finish(sums: Array, bias: Array | None, relu: bool, target: Array, dtype: DT
     if bias is not None:
         sums += bias.astype(sums.dtype, copy=False).reshape(bias.shape + (1,) * (sums.ndim - 3))
     if relu:
-        np.maximum(sums, 0, out=sums)
+        np.maximum(sums, np.zeros_like(sums), out=sums)  # NumPy has no vector loop for a scalar.
     if sums is not target:
         write(sums, target, dtype)
 

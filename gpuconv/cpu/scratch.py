@@ -1,17 +1,26 @@
 """Working memory that is kept between blocks and calls, and so stays in cache and paged in."""
 
+from collections.abc import Callable
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..dtypes import Array, DType
 from ..problem import Shape
 
+T = TypeVar("T")
+
 _ALIGNMENT = 64
-_KEPT_BYTES = 32 << 20
+_KEPT_BYTES = 48 << 20
 """The most that idle scratch holds on to, over all threads."""
 _KEPT_VIEWS = 256
+
+
+def arranged(cells: Array, shape: Shape, order: Shape) -> Array:
+    """A flat array's first cells as an array whose axes lie in `order`, outermost first."""
+    stored = cells[: prod(shape)].reshape([shape[axis] for axis in order])
+    return stored.transpose([order.index(axis) for axis in range(len(order))])
 
 
 class Scratch:
@@ -20,22 +29,28 @@ class Scratch:
     def __init__(self) -> None:
         self.nbytes = 0
         self._buffers: dict[str, Array] = {}
-        self._views: dict[Any, Array] = {}
+        self._views: dict[Any, Any] = {}
 
     def array(self, name: str, shape: Shape, dtype: DType, order: Shape | None = None) -> Array:
-        """An uninitialised array, whose axes lie in memory in `order`, outermost first."""
-        view = self._views.get(key := (name, shape, dtype, order))
+        """An uninitialised array, C-contiguous or `arranged`."""
+        view: Array | None = self._views.get(key := (name, shape, dtype, order))
         if view is None:
-            view = self._bytes(name, prod(shape) * dtype.itemsize).view(dtype)
-            if order is None:
-                view = view.reshape(shape)
-            else:
-                view = view.reshape([shape[axis] for axis in order])
-                view = view.transpose([order.index(axis) for axis in range(len(order))])
-            if len(self._views) >= _KEPT_VIEWS:
-                self._views.clear()
-            self._views[key] = view
+            cells = self._bytes(name, prod(shape) * dtype.itemsize).view(dtype)
+            view = cells.reshape(shape) if order is None else arranged(cells, shape, order)
+            self._keep(key, view)
         return view
+
+    def bound(self, bind: Callable[["Scratch"], T]) -> T:
+        """``bind(self)``, remembered: making views costs as much as a small block's arithmetic."""
+        views: T | None = self._views.get(bind)
+        if views is None:
+            self._keep(bind, views := bind(self))
+        return views
+
+    def _keep(self, key: Any, views: Any) -> None:
+        if len(self._views) >= _KEPT_VIEWS:
+            self._views.clear()
+        self._views[key] = views
 
     def _bytes(self, name: str, count: int) -> Array:
         if name not in self._buffers or len(self._buffers[name]) < count:

@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..geometry import ceil_div
-from ..patches import Block
+from ..patches import Block, box
 from ..problem import Shape
 from .scratch import Scratch, borrow, give_back
 
@@ -28,7 +28,7 @@ _SCRATCH_BYTES = 96 << 20
 """For all threads of a call together."""
 _SECONDS_PER_THREAD = 60e-6
 """The least work that repays waking a thread (measured on two Zen 5 cores)."""
-_KEPT_PLANS = 256
+_KEPT_PLANS = 1024
 
 
 def worthwhile(seconds: float) -> int:
@@ -36,26 +36,55 @@ def worthwhile(seconds: float) -> int:
     return max(1, min(CORES, int(seconds / _SECONDS_PER_THREAD)))
 
 
-class Grid(Sequence[T], Generic[T]):
-    """A plan for each block of a box, in row-major order. The first few hundred are kept."""
+def shared_evenly(
+    extents: Sequence[int], shape: Shape, threads: int, order: Sequence[int]
+) -> Shape:
+    """Cut a few blocks further, along an axis in `order`, so that no thread is left idle."""
+    counts = list(map(ceil_div, extents, shape))
+    if prod(counts) % threads == 0 or prod(counts) >= 6 * threads:
+        return shape
+    options = []
+    for axis in order:
+        others = prod(counts) // counts[axis]
+        for count in range(counts[axis], counts[axis] + threads):
+            size = ceil_div(extents[axis], count)
+            rounds = ceil_div(others * ceil_div(extents[axis], size), threads)
+            options.append((rounds * size / shape[axis], axis, size))
+    best = min(options)[0]
+    _, axis, size = next(option for option in options if option[0] <= 1.1 * best)
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
-    def __init__(self, extents: Sequence[int], shape: Shape, plan: Callable[[Block], T]) -> None:
-        self._axes = [(e, n, ceil_div(e, n)) for e, n in zip(extents, shape, strict=True)]
-        self._count = prod(count for _, _, count in self._axes)
-        self._plan = plan
+
+class Grid(Sequence[T]):
+    """A plan for each block of a box. The first thousand are kept.
+
+    Blocks come in row-major order, or with the axes nested as `order` says.
+    """
+
+    def __init__(
+        self,
+        extents: Sequence[int],
+        shape: Shape,
+        plan: Callable[[Block], T],
+        order: Sequence[int] | None = None,
+    ) -> None:
+        self._whole, self._shape, self._plan = box(extents), shape, plan
+        self._counts = list(map(ceil_div, extents, shape))
+        self._order = range(len(shape)) if order is None else order
+        self._length = prod(self._counts)
         self._kept: dict[int, T] = {}
 
     def __len__(self) -> int:
-        return self._count
+        return self._length
 
     def __getitem__(self, index: Any) -> Any:
         plan = self._kept.get(index)
         if plan is None:
-            rest, block = range(self._count)[index], []
-            for extent, size, count in reversed(self._axes):
-                rest, at = divmod(rest, count)
-                block.append(range(at * size, min(extent, (at + 1) * size)))
-            plan = self._plan(tuple(reversed(block)))
+            rest, block = range(self._length)[index], list(self._whole)
+            for axis in reversed(self._order):
+                rest, at = divmod(rest, self._counts[axis])
+                block[axis] = block[axis][at * self._shape[axis] : (at + 1) * self._shape[axis]]
+            plan = self._plan(tuple(block))
             if index < _KEPT_PLANS:
                 self._kept[index] = plan
         return plan
