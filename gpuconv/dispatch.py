@@ -156,31 +156,32 @@ def _prepare(
         raise ValueError(f"the arrays are on GPUs {sorted(indices)}; copy them to one GPU first")
 
     device, why = _choose_device(call.problem, request, bool(resident))
-    on_gpu, explaining = device == "cuda", EXPLAIN in common
+    on_gpu, index = device == "cuda", indices.pop() if indices else None
 
-    def plan(choices: Sequence[Choice]) -> Plan:
+    def choose(choices: Sequence[Choice]) -> Plan:
         algorithm = _pick(choices, request.algorithm, device)
         how = "the lowest modelled cost" if request.algorithm == "auto" else "asked for by name"
         reason = f"{why}; {algorithm}: {how}"
         return Plan(device, algorithm, call.shape, call.padding, reason, call.problem, (*choices,))
 
-    everywhere = len(resident) == len(arrays) + (out is not None)
-    if resident and not (on_gpu and everywhere) and not explaining:
+    def rerun(moved: Sequence[Any], out: Any) -> Any:
+        settled: Any = {**common, "device": device, "out": out}
+        return run(describe, names, (*moved, None)[: len(names)], options, settled)
 
-        def rerun(moved: Sequence[Any], out: Any) -> Any:
-            settled: Any = {**common, "device": device, "out": out}
-            return run(describe, names, (*moved, None)[: len(names)], options, settled)
-
-        lead = values[names.index("x") if "x" in names else 0]
-        gpu, back = runtime.require(), runtime.is_device_array(lead)
-        return transfers.moving(gpu, indices.pop(), on_gpu, back, rerun), True
+    astray = len(resident) != on_gpu * (len(arrays) + (out is not None))
+    if index is not None and astray and EXPLAIN not in common:
+        back = runtime.is_device_array(values[names.index("x") if "x" in names else 0])
+        return transfers.moving(runtime.require(), index, on_gpu, back, rerun), True
     if on_gpu:
-        index = indices.pop() if indices else None
-        return calls.prepare(call, arrays, out, index, everywhere, plan, explaining)
-    chosen = plan(_cpu_choices(call.problem))
-    if explaining:
-        return lambda *_: chosen, False
-    return host_step(call, arrays, out, lambda part: cpu.prepare(part, chosen.algorithm)), True
+        with runtime.require().on_device(index):
+            if EXPLAIN not in common:
+                return calls.prepare(call, arrays, out, choose, forced=request.device == "cuda")
+            plan = calls.explain(call, arrays, out, choose)
+    else:
+        plan = choose(_cpu_choices(call.problem))
+    if EXPLAIN in common:
+        return lambda *_: plan, False
+    return host_step(call, arrays, out, lambda part: cpu.prepare(part, plan.algorithm)), True
 
 
 def _cpu_choices(problem: Problem) -> list[Choice]:

@@ -19,7 +19,7 @@ struct Results {
   Index offsets[ROWS];
   bool real[ROWS];
 
-  __device__ Result& at(unsigned row, unsigned column) {
+  __device__ Result& at(int row, int column) {
     return cells[FILTERS_ADJACENT ? row * PITCH + column : column * PITCH + row];
   }
 
@@ -28,8 +28,8 @@ struct Results {
   __device__ void deal(const Block& block, Visit visit) {
 #pragma unroll UNROLL
     for (unsigned n = threadIdx.x * N; n < ROWS * COLUMNS; n += THREADS * N) {
-      const unsigned row = FILTERS_ADJACENT ? n / RUN : n % RUN;
-      const unsigned column = FILTERS_ADJACENT ? n % RUN : n / RUN;
+      const int row = FILTERS_ADJACENT ? n / RUN : n % RUN;
+      const int column = FILTERS_ADJACENT ? n % RUN : n / RUN;
       if (real[row] && block.column + Index(column) < block.p.filters) visit(row, column);
     }
   }
@@ -45,11 +45,10 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 // NaN, which is rare, is worked out again from the terms that exist.
 __device__ inline Sum recompute(const Block& block, Index row, Index filter, const Factor* source,
                                 const Factor* weight) {
-  const Index length = block.p.slice_tiles * TILE_TERMS, first = block.slice * length;
   const Place place = block.row_at(row);
   Sum sum = 0;
 #pragma unroll 1
-  for (Index n = first; n < min(first + length, block.terms); ++n) {
+  for (Index n = block.first_term; n < block.stop_term; ++n) {
     const Place term = block.term_at(n);
     Index offset;
     if (!block.lands(place, term, offset)) continue;
@@ -67,29 +66,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Block block(p);
   if (unneeded(flag) || block.row >= block.rows) return;
 
-  const Index first = block.slice * p.slice_tiles;
-  const Index stop = min(first + p.slice_tiles, (block.terms + TILE_TERMS - 1) / TILE_TERMS);
   const Loader loader(block);
   Multiplier core;
 
-#pragma unroll 1
-  for (int i = 0; i < AHEAD; ++i) {
-    if (first + i < stop) loader.load(shared.stages[i], first + i, source, weight);
+  // Terms beyond the block's last are staged as zeros, so the loop has no branch.
+  const auto fill = [&](int stage, Index first) {
+    loader.load(shared.stages[stage], first, source, weight);
     commit_stage();
-  }
-  unsigned reading = 0, writing = AHEAD;
+  };
 #pragma unroll 1
-  for (Index tile = first; tile < stop; ++tile) {
+  for (int i = 0; i < AHEAD; ++i) fill(i, block.first_term + i * TILE_TERMS);
+  int reading = 0, writing = AHEAD;
+#pragma unroll 1
+  for (Index term = block.first_term; term < block.stop_term; term += TILE_TERMS) {
     await_stages<AHEAD - 1>();
     publish_tiles();
     __syncthreads();  // This tile has landed, and nothing reads the stage that is written next.
-    if (tile + AHEAD < stop) loader.load(shared.stages[writing], tile + AHEAD, source, weight);
-    commit_stage();
-    core.multiply(shared.stages[reading].a, shared.stages[reading].b);
+    core.multiply(shared.stages[reading].a, shared.stages[reading].b,
+                  [&] { fill(writing, term + AHEAD * TILE_TERMS); });
     reading = reading + 1 == STAGES ? 0 : reading + 1;
     writing = writing + 1 == STAGES ? 0 : writing + 1;
   }
   core.finish();
+  await_stages<0>();
   __syncthreads();
 
   Results& results = shared.results;
@@ -98,24 +97,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     results.offsets[row] = place.other + block.slice * p.slice_stride;
     results.real[row] = place.real > 0;
   }
-  const auto finished = [&](Sum sum, unsigned column) {
+  const auto finished = [&](Sum sum, int column) {
     const Index filter = min(block.column + Index(column), p.filters - 1);
     return p.epilogue(sum, p.epilogue.bias_of(bias, block.group, filter));
   };
   bool saw_nan = false;
-  core.each([&](unsigned row, unsigned column, Sum sum) {
+  core.each([&](int row, int column, Sum sum) {
     saw_nan |= is_nan(sum);
     results.at(row, column) = finished(sum, column);
   });
   if (TRANSPOSED && !SPLIT && is_float<Sum> && __syncthreads_or(saw_nan)) {
-    results.deal<1, 1>(block, [&](unsigned row, unsigned column) {
+    results.deal<1, 1>(block, [&](int row, int column) {
       if (!is_nan(results.at(row, column))) return;
       const Sum sum = recompute(block, block.row + row, block.column + column, source, weight);
       results.at(row, column) = finished(sum, column);
     });
   }
   __syncthreads();
-  results.deal<RESULT_COPY, 4>(block, [&](unsigned row, unsigned column) {
+  results.deal<RESULT_COPY, 4>(block, [&](int row, int column) {
     const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
     const Index filter = block.column + column;
     p.epilogue.store(result + (results.offsets[row] + filter * p.result_strides.channel), cells);

@@ -1,7 +1,8 @@
 // The replaceable part of the implicit GEMM: sums += A B for one pair of shared tiles.
 //
-// A core has `multiply(a, b)`, `finish()`, and `each(visit)`, which calls `visit(row, column, sum)`
-// for the thread's sums. A warp, or for `wgmma` a warpgroup, owns WARP_ROWS x WARP_COLUMNS of them.
+// A core has `multiply(a, b, refill)`, which calls `refill()` where its instructions cost least,
+// `finish()`, and `each(visit)`, which calls `visit(row, column, sum)` for the thread's sums.
+// A warp, or for `wgmma` a warpgroup, owns WARP_ROWS x WARP_COLUMNS of them.
 // IN_FLIGHT says how many earlier tiles may still be in use when `multiply` returns.
 //
 // With SPLIT, each float32 is a high and a low TF32 part, and every 16 terms of a tile are the high
@@ -15,9 +16,9 @@ constexpr int STEP = 2 * CHUNK;  // terms in one tensor-core instruction: 32 byt
 struct Corner {
   static constexpr int TEAM = CORE == Core::wgmma ? 128 : 32;
   static_assert(ROWS / WARP_ROWS * (COLUMNS / WARP_COLUMNS) * TEAM == THREADS);
-  const unsigned row = threadIdx.x / TEAM / (COLUMNS / WARP_COLUMNS) * WARP_ROWS;
-  const unsigned column = threadIdx.x / TEAM % (COLUMNS / WARP_COLUMNS) * WARP_COLUMNS;
-  const unsigned lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const int row = threadIdx.x / TEAM / (COLUMNS / WARP_COLUMNS) * WARP_ROWS;
+  const int column = threadIdx.x / TEAM % (COLUMNS / WARP_COLUMNS) * WARP_COLUMNS;
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
 };
 
 // Ordinary multiply-adds. A warp's lanes form a 4 x 8 grid, and each takes every 4th row and every
@@ -28,24 +29,27 @@ struct FmaCore : Corner {
   T sums[M][N] = {};
 
   template <int LANES>
-  __device__ static unsigned own(unsigned lane, int i) {
+  __device__ static int own(int lane, int i) {
     return TERMS_ADJACENT ? lane + LANES * i : (lane + LANES * (i / CHUNK)) * CHUNK + i % CHUNK;
   }
 
   // `cells[i][k]` is term `first + k` of the thread's row i.
   template <int LANES, int COUNT, class AnyTile>
-  __device__ static void load(T (&cells)[COUNT][CHUNK], const AnyTile& tile, unsigned corner,
-                              unsigned lane, int first) {
+  __device__ static void load(T (&cells)[COUNT][CHUNK], AnyTile& tile, int corner, int lane,
+                              int first) {
 #pragma unroll
     for (int n = 0; n < COUNT; ++n) {
       const int i = TERMS_ADJACENT ? n : n / CHUNK * CHUNK, k = TERMS_ADJACENT ? 0 : n % CHUNK;
-      const auto chunk = load_cells<CHUNK>(tile.at(corner + own<LANES>(lane, i), first + k));
+      const auto chunk = load_cells<CHUNK>(
+          tile.at({corner + own<LANES>(lane, 0), 0}, {own<LANES>(0, i), first + k}));
 #pragma unroll
       for (int e = 0; e < CHUNK; ++e) (TERMS_ADJACENT ? cells[i][e] : cells[i + e][k]) = chunk[e];
     }
   }
 
-  __device__ void multiply(const Tile<ROWS>& a_tile, const Tile<COLUMNS>& b_tile) {
+  template <class Refill>
+  __device__ void multiply(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, Refill refill) {
+    refill();
 #pragma unroll
     for (int first = 0; first < DEPTH; first += CHUNK) {
       T a[M][CHUNK], b[N][CHUNK];
@@ -77,26 +81,29 @@ struct MmaCore : Corner {
   static constexpr int IN_FLIGHT = 0, M = WARP_ROWS / 16, N = WARP_COLUMNS / 8;
   Either<same<T, double>, double, float> sums[M][N][4] = {};
 
-  // One step of 16 rows from `first`: A's four registers, or two registers for each of two B's.
+  // One step of 16 rows: A's four registers, or two registers for each of two B's.
   template <bool IS_A, class AnyTile>
-  __device__ void load(unsigned (&words)[4], const AnyTile& tile, unsigned first, int step) const {
-    const auto row_of = [&](unsigned word) { return first + 8 * (IS_A ? word % 2 : word / 2); };
-    const auto half_of = [](unsigned word) { return IS_A ? word / 2 : word % 2; };
-    if constexpr (TERMS_ADJACENT) {
-      load_matrices<false>(
-          words, tile.at(row_of(lane / 8) + lane % 8, step * STEP + half_of(lane / 8) * CHUNK));
-    } else if constexpr (is_half<T>) {
-      load_matrices<true>(
-          words, tile.at(row_of(lane / 8), step * STEP + half_of(lane / 8) * CHUNK + lane % 8));
+  __device__ void load(unsigned (&words)[4], AnyTile& tile, int first, int step) const {
+    const int corner = IS_A ? row : column;
+    const auto row_of = [](int word) { return 8 * (IS_A ? word % 2 : word / 2); };
+    const auto half_of = [](int word) { return IS_A ? word / 2 : word % 2; };
+    if constexpr (TERMS_ADJACENT || is_half<T>) {
+      Spot line{corner + row_of(lane / 8), half_of(lane / 8) * CHUNK};
+      (TERMS_ADJACENT ? line.row : line.term) += lane % 8;
+      load_matrices<!TERMS_ADJACENT>(words, tile.at(line, {first, step * STEP}));
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        words[i] = __float_as_uint(*tile.at(row_of(i) + g, step * STEP + 2 * t + half_of(i)));
+        const Spot word{first + row_of(i), step * STEP + half_of(i)};
+        words[i] = __float_as_uint(*tile.at({corner + g, 2 * t}, word));
       }
     }
     if constexpr (same<T, float> && !SPLIT) {
+      // Tensor cores truncate to TF32. Growing each cell by what that takes away on average rounds
+      // without bias in one instruction, and keeps Inf, NaN and every value that TF32 holds.
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words[i] = __float_as_uint(tf32(T(__uint_as_float(words[i]))));
+      for (int i = 0; i < 4; ++i)
+        words[i] = __float_as_uint(__uint_as_float(words[i]) * 0x1.0017p0f);
     }
   }
 
@@ -104,12 +111,12 @@ struct MmaCore : Corner {
     unsigned a[M][4], b[N / 2][4];
   };
 
-  __device__ Fragments load(const Tile<ROWS>& a_tile, const Tile<COLUMNS>& b_tile, int step) const {
+  __device__ Fragments load(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, int step) const {
     Fragments f;
 #pragma unroll
-    for (int m = 0; m < M; ++m) load<true>(f.a[m], a_tile, row + 16 * m, step);
+    for (int m = 0; m < M; ++m) load<true>(f.a[m], a_tile, 16 * m, step);
 #pragma unroll
-    for (int n = 0; n < N / 2; ++n) load<false>(f.b[n], b_tile, column + 16 * n, step);
+    for (int n = 0; n < N / 2; ++n) load<false>(f.b[n], b_tile, 16 * n, step);
     return f;
   }
 
@@ -122,28 +129,21 @@ struct MmaCore : Corner {
     if constexpr (same<T, float>) mma_tf32(sum, left.a[m], b);
   }
 
-  // Two of the lane's four float64 terms of a row.
-  template <class AnyTile>
-  __device__ Vector<T, 2> load_pair(const AnyTile& tile, unsigned at, int half) const {
-    if (TERMS_ADJACENT) return load_cells<2>(tile.at(at + g, 4 * t + 2 * half));
-    return {*tile.at(at + g, 8 * half + 2 * t), *tile.at(at + g, 8 * half + 2 * t + 1)};
-  }
-
-  __device__ void multiply(const Tile<ROWS>& a_tile, const Tile<COLUMNS>& b_tile) {
+  template <class Refill>
+  __device__ void multiply(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, Refill refill) {
     if constexpr (same<T, double>) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Vector<T, 2> a[2 * M], b[N];
+      for (int step = 0; step < 4; ++step) {
+        const int own = TERMS_ADJACENT ? t % 2 + t / 2 * 8 : 2 * t;
+        const int term = TERMS_ADJACENT ? 2 * step : step % 2 + step / 2 * 8;
+        T a[M][2], b[N];
 #pragma unroll
-        for (int m = 0; m < 2 * M; ++m) a[m] = load_pair(a_tile, row + 8 * m, half);
+        for (int m = 0; m < 2 * M; ++m) a[m / 2][m % 2] = *a_tile.at({row + g, own}, {8 * m, term});
 #pragma unroll
-        for (int n = 0; n < N; ++n) b[n] = load_pair(b_tile, column + 8 * n, half);
+        for (int n = 0; n < N; ++n) b[n] = *b_tile.at({column + g, own}, {8 * n, term});
 #pragma unroll
-        for (int i = 0; i < 2 * M * N; ++i) {
-          const int k = i / (M * N), m = i / N % M, n = i % N;
-          const T rows[2] = {a[2 * m][k], a[2 * m + 1][k]};
-          mma_float64(sums[m][n], rows, b[n][k]);
-        }
+        for (int i = 0; i < M * N; ++i) mma_float64(sums[i / N][i % N], a[i / N], b[i % N]);
+        if (step == 0) refill();
       }
     } else if constexpr (SPLIT) {
 #pragma unroll
@@ -158,6 +158,7 @@ struct MmaCore : Corner {
 #pragma unroll
           for (int e = 0; e < 4; ++e) sums[i / N][i % N][e] += run[e];
         }
+        if (step == 0) refill();
       }
     } else {
 #pragma unroll
@@ -165,6 +166,7 @@ struct MmaCore : Corner {
         const Fragments f = load(a_tile, b_tile, step);
 #pragma unroll
         for (int i = 0; i < M * N; ++i) mma(sums[i / N][i % N], f, f, i / N, i % N);
+        if (step == 0) refill();
       }
     }
   }
@@ -206,10 +208,11 @@ struct WgmmaCore : Corner {
     for (int i = 0; i < 64; ++i) pin_register(cells[i]);
   }
 
-  __device__ void multiply(const Tile<ROWS>& a_tile, const Tile<COLUMNS>& b_tile) {
+  template <class Refill>
+  __device__ void multiply(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, Refill refill) {
     const auto start = [&](float (&into)[64], int n, int a_step, int b_step, bool add) {
-      const uint64_t a = descriptor(a_tile.at(row, 0), a_step);
-      const uint64_t b = descriptor(b_tile.at(column + 128 * n, 0), b_step);
+      const uint64_t a = descriptor(a_tile.cells + row * DEPTH, a_step);
+      const uint64_t b = descriptor(b_tile.cells + (column + 128 * n) * DEPTH, b_step);
       if constexpr (same<T, float16_t>) wgmma_float16(into, a, b, add);
       if constexpr (same<T, bfloat16_t>) wgmma_bfloat16(into, a, b, add);
       if constexpr (same<T, float>) wgmma_tf32(into, a, b, add);
@@ -226,6 +229,7 @@ struct WgmmaCore : Corner {
       for (int i = 0; i < 4 * N; ++i) start(sums[i % N], i % N, i / N, i / N, true);
     }
     wgmma_commit();
+    refill();
     wgmma_wait<IN_FLIGHT>();
   }
 
@@ -244,7 +248,7 @@ struct WgmmaCore : Corner {
 
   template <class Visit>
   __device__ void each(Visit visit) const {
-    const unsigned top = row + threadIdx.x % 128 / 32 * 16 + g;
+    const int top = row + threadIdx.x % 128 / 32 * 16 + g;
 #pragma unroll
     for (int i = 0; i < 64 * N; ++i) {
       visit(top + 8 * (i / 2 % 2), column + 8 * (i / 4) + 2 * t + i % 2, sums[i / 64][i % 64]);

@@ -27,7 +27,7 @@ struct Params {
   Index source_low, weight_low;  // SPLIT: from a high part to its low part
   Epilogue epilogue;
   Divisor column_blocks, phase_counts[RANK], row_blocks, groups;
-  Index slice_tiles, slice_stride;
+  Index slice_terms, slice_stride;
   Phase phases[PHASES];  // axis after axis
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
@@ -44,13 +44,13 @@ struct Block {
   const Params& p;
   Phase phases[RANK];
   Index row, column, group, slice;
-  Index rows, terms;
+  Index rows, first_term, stop_term;
 
   __device__ explicit Block(const Params& params) : p(params) {
     Index n = blockIdx.x, first = PHASES;
     column = p.column_blocks.peel(n) * COLUMNS;
     rows = TERMS_ADJACENT ? p.samples : p.adjacent.value;
-    terms = TERMS_ADJACENT ? p.adjacent.value : p.channels;
+    Index terms = TERMS_ADJACENT ? p.adjacent.value : p.channels;
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) {
       first -= p.phase_counts[a].value;
@@ -61,6 +61,8 @@ struct Block {
     row = p.row_blocks.peel(n) * ROWS;
     group = p.groups.peel(n);
     slice = n;
+    first_term = slice * p.slice_terms;
+    stop_term = min(terms, first_term + p.slice_terms);
   }
 
   // Takes apart the number of a row or a term, and returns its sample or channel.
@@ -95,7 +97,7 @@ struct Block {
 #pragma unroll
     for (int a = 0; a < RANK; ++a) position[a] = tap[a] * p.dilation[a];
     return {position, p.source_strides({0, 0, channel, position}),
-            p.weight_strides({0, 0, channel, tap}), n < terms ? p.channels - channel : 0};
+            p.weight_strides({0, 0, channel, tap}), n < stop_term ? p.channels - channel : 0};
   }
 
   // Likewise, a filter that does not exist stands in for filter 0.
@@ -144,19 +146,20 @@ struct Loader {
     for (int i = 0; i < B::OWN_ROWS; ++i) filters[i] = block.weight_at(block.column + B::row(i));
   }
 
-  __device__ Place term_at(Index tile, unsigned term) const {
-    if (!SPLIT) return block.term_at(tile * TILE_TERMS + term);
-    Place place = block.term_at(tile * TILE_TERMS + term / 16 * 8 + term % 8);
+  __device__ Place term_at(Index first, int term) const {
+    if (!SPLIT) return block.term_at(first + term);
+    Place place = block.term_at(first + term / 16 * 8 + term % 8);
     place.source += term / 8 % 2 * block.p.source_low;
     place.other += term / 8 % 2 * block.p.weight_low;
     return place;
   }
 
-  __device__ void load(Stage& stage, Index tile, const Factor* source, const Factor* weight) const {
+  __device__ void load(Stage& stage, Index first, const Factor* source,
+                       const Factor* weight) const {
     const Params& p = block.p;
 #pragma unroll
     for (int j = 0; j < A::OWN_TERMS; ++j) {
-      const Place term = term_at(tile, A::term(j));
+      const Place term = term_at(first, A::term(j));
 #pragma unroll
       for (int i = 0; i < A::OWN_ROWS; ++i) {
         Index offset;
@@ -169,7 +172,7 @@ struct Loader {
     static_assert(!(GATHER_WEIGHT && TERMS_ADJACENT), "only an output gradient is gathered");
 #pragma unroll
     for (int j = 0; j < B::OWN_TERMS; ++j) {
-      const Place term = term_at(tile, B::term(j));
+      const Place term = term_at(first, B::term(j));
 #pragma unroll
       for (int i = 0; i < B::OWN_ROWS; ++i) {
         const Index cells = GATHER_WEIGHT ? p.filters - block.column - Index(B::row(i)) : CHUNK;

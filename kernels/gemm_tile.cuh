@@ -10,19 +10,28 @@
 constexpr int CHUNK = 16 / sizeof(Factor);  // cells
 constexpr int DEPTH = 8 * CHUNK;
 
+struct Spot {
+  int row, term;
+};
+
 template <int ROWS>
 struct Tile {
   static_assert(ROWS % (TERMS_ADJACENT ? 8 : DEPTH) == 0);
   Factor cells[ROWS * DEPTH];
 
-  static constexpr unsigned offset(unsigned row, unsigned term) {
-    const unsigned line = TERMS_ADJACENT ? row : row / DEPTH * DEPTH + term;
-    const unsigned cell = TERMS_ADJACENT ? term : row % DEPTH;
-    return line * DEPTH + ((cell / CHUNK) ^ (line % 8)) * CHUNK + cell % CHUNK;
+  static constexpr int offset(Spot spot) {
+    const int line = TERMS_ADJACENT ? spot.row : (spot.row & -DEPTH) + spot.term;
+    const int cell = TERMS_ADJACENT ? spot.term : spot.row & (DEPTH - 1);
+    return line * DEPTH + (cell ^ (line & 7) * CHUNK);
   }
-  __device__ Factor* at(unsigned row, unsigned term) { return cells + offset(row, term); }
-  __device__ const Factor* at(unsigned row, unsigned term) const {
-    return cells + offset(row, term);
+
+  // The cell at a thread's own spot plus a constant one. The two must have no bit in common. Then
+  // their offsets combine by XOR, which outside the swizzled bits is an addition that the
+  // instruction does for free, so a thread keeps at most eight addresses for a tile.
+  __device__ Factor* at(Spot own, Spot constant) {
+    constexpr int SWIZZLED = 7 * CHUNK;
+    const int step = offset(constant);
+    return cells + opaque(offset(own) ^ (step & SWIZZLED)) + (step & ~SWIZZLED);
   }
 };
 
@@ -35,32 +44,29 @@ struct Share {
   static constexpr int LINES = THREADS / 8;  // in one pass of the block
   static constexpr int OWN_TERMS = TERMS_ADJACENT ? 1 : larger(1, DEPTH / LINES);
   static constexpr int OWN_ROWS = ROWS / LINES / OWN_TERMS;
+  static constexpr int ROW_STEP = TERMS_ADJACENT ? LINES : larger(DEPTH, LINES);
   static_assert(OWN_ROWS * OWN_TERMS * LINES == ROWS);
 
-  __device__ static unsigned line() { return GATHER ? threadIdx.x % LINES : threadIdx.x / 8; }
-  __device__ static unsigned cell() {
-    return (GATHER ? threadIdx.x / LINES : threadIdx.x % 8) * CHUNK;
+  __device__ static int line() { return GATHER ? threadIdx.x % LINES : threadIdx.x / 8; }
+  __device__ static int cell() { return (GATHER ? threadIdx.x / LINES : threadIdx.x % 8) * CHUNK; }
+  __device__ static int row(int i) {
+    return (TERMS_ADJACENT ? line() : (line() & -DEPTH) + cell()) + i * ROW_STEP;
   }
-  __device__ static unsigned row(int i) {
-    if (TERMS_ADJACENT) return line() + i * LINES;
-    return (line() / DEPTH + i * larger(1, LINES / DEPTH)) * DEPTH + cell();
-  }
-  __device__ static unsigned term(int j) {
-    return TERMS_ADJACENT ? cell() : line() % DEPTH + j * LINES;
-  }
+  __device__ static int term(int j) { return TERMS_ADJACENT ? cell() : line() % DEPTH + j * LINES; }
 
   // Starts copying the chunk at `array + offset`, whose first `real` cells exist, `step` apart.
   __device__ static void copy(Tile<ROWS>& tile, int i, int j, const Factor* array, Index offset,
                               Index step, Index real) {
-    Factor* to = tile.at(row(i), term(j));
+    Factor* to = tile.at({row(0), term(0)}, {i * ROW_STEP, j * LINES});
     if constexpr (!GATHER) {
-      stage_cells<CHUNK>(to, array + (real > 0 ? offset : 0), real > 0);
+      stage_cells<CHUNK>(to, address_if(real > 0, array, offset), real > 0);
     } else {
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) {
         // Lines 8 apart share their banks, so they start on different cells of the chunk.
         const int cell = (n + threadIdx.x / 8) % CHUNK;
-        stage_cells<1>(to + cell, array + (cell < real ? offset + cell * step : 0), cell < real);
+        stage_cells<1>(to + cell, address_if(cell < real, array, offset + cell * step),
+                       cell < real);
       }
     }
   }

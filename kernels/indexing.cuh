@@ -77,6 +77,13 @@ struct Numbering {
   }
 };
 
+// The address of a cell if it is `real`, and otherwise just a valid one.
+template <class T>
+__device__ const T* address_if(bool real, const T* array, Index offset) {
+  const Index chosen = real ? offset : 0;
+  return array + (sizeof(Index) == 4 ? opaque(int(chosen)) : chosen);
+}
+
 __device__ inline Index thread_number() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
 
 // Every kernel's first argument is null or points to a flag, which an earlier launch sets if this

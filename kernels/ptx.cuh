@@ -14,6 +14,13 @@ __device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides where a number came from, so that the compiler cannot take an offset apart and end up with
+// more instructions or registers than the one addition to its pointer needs.
+__device__ inline int opaque(int value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // ---- Conversions. Those that narrow round to nearest, ties to even, unless they say otherwise.
 
 __device__ inline float float16_to_float(unsigned short bits) {

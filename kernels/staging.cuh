@@ -106,7 +106,7 @@ __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, 
     const Index y = rows.cell<PADDED>(at.y), x = columns.cell<PADDED>(at.x);
     const bool real = start.real && y != NO_CELL && x != NO_CELL;
     const Index row = start.offset + y * rows.stride;
-    const From* from = array + (real ? row + x * columns.stride : 0);
+    const From* from = address_if(real, array, row + x * columns.stride);
     To* to = tile + place<L>(at);
     // A copy is wholly inside the array or wholly outside: its width divides the array's.
     if (PADDED && MODE != Mode::zeros && L.copy.x > 1 && real && x != columns.origin + at.x) {

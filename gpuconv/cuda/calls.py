@@ -1,6 +1,7 @@
 """Preparing a call that runs on a GPU."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..call import Call
@@ -8,54 +9,50 @@ from ..host import Step, host_step
 from ..plan import Plan
 from ..problem import Choice
 from . import algorithms, resident, runtime, selfcheck, transfers
+from .program import Program
+
+Choose = Callable[[Sequence[Choice]], Plan]
+"""Picks from the candidates as the caller asked, or raises a ValueError."""
+
+
+def _programs(call: Call, arrays: Sequence[Any], out: Any) -> dict[str, Program]:
+    card = runtime.require().card()
+    if all(map(runtime.is_device_array, (*arrays, *([] if out is None else [out])))):
+        return resident.programs(call, arrays, out, card)
+    return algorithms.dense_programs(call.problem, card)
+
+
+def explain(call: Call, arrays: Sequence[Any], out: Any, choose: Choose) -> Plan:
+    """The plan on the current device. A core that has not been checked yet is presumed to pass."""
+    verdict = partial(selfcheck.verdict, runtime.require(), problem=call.problem, run=False)
+    choices = algorithms.choices(_programs(call, arrays, out))
+    return choose([choice for choice in choices if verdict(choice.algorithm) is not False])
 
 
 def prepare(
-    call: Call,
-    arrays: Sequence[Any],
-    out: Any,
-    index: int | None,
-    on_device: bool,
-    plan: Callable[[Sequence[Choice]], Plan],
-    explaining: bool,
+    call: Call, arrays: Sequence[Any], out: Any, choose: Choose, forced: bool
 ) -> tuple[Step, bool]:
-    """A step for GPU `index`, or the current one, and whether it may be kept for later calls.
+    """A step for arrays that are all on the current device or all on the host.
 
-    `on_device` says whether all the arrays are there already; otherwise all are on the host.
+    Also says whether it may be kept: not if a better core could not be checked just now.
     """
-    gpu, problem = runtime.require(), call.problem
-    with gpu.on_device(gpu.current_device() if index is None else index):
-        if on_device:
-            programs = resident.programs(call, arrays, out, gpu.card())
-        else:
-            programs = algorithms.dense_programs(problem, gpu.card())
-        choices = algorithms.choices(programs)
-        if explaining:
-            known = (
-                c
-                for c in choices
-                if selfcheck.verdict(gpu, c.algorithm, problem, False) is not False
+    gpu, programs, lasting = runtime.require(), _programs(call, arrays, out), True
+    choices = algorithms.choices(programs)
+    algorithm = choose(choices).algorithm
+    while not (verdict := selfcheck.verdict(gpu, algorithm, call.problem, run=True)):
+        lasting &= verdict is not None
+        choices = [choice for choice in choices if choice.algorithm != algorithm]
+        try:
+            algorithm = choose(choices).algorithm
+        except ValueError as error:
+            unchecked = (
+                "cannot be checked during graph capture or on a full GPU; call it once before"
             )
-            answer = plan(list(known))
-            return lambda *_: answer, False
-
-        lasting = True
-        algorithm = plan(choices).algorithm
-        while not (verdict := selfcheck.verdict(gpu, algorithm, problem, run=True)):
-            # No verdict means a graph is being captured: the choice is made afresh afterwards.
-            lasting &= verdict is not None
-            choices = [choice for choice in choices if choice.algorithm != algorithm]
-            try:
-                algorithm = plan(choices).algorithm
-            except ValueError as error:
-                error.add_note(
-                    f"{algorithm!r} failed its check against 'direct' on this GPU"
-                    if lasting
-                    else f"{algorithm!r} must be called once before a graph is captured"
-                )
-                raise
-        if on_device:
-            return resident.step(call, arrays, out, gpu, programs[algorithm]), lasting
-        return host_step(
-            call, arrays, out, lambda p: transfers.streamed(gpu, p, algorithm)
-        ), lasting
+            error.add_note(
+                f"{algorithm!r} {'failed its check on this GPU' if lasting else unchecked}"
+            )
+            raise
+    if runtime.is_device_array(arrays[0]):
+        return resident.step(call, arrays, out, gpu, programs[algorithm]), lasting
+    stream = partial(transfers.streamed, gpu, algorithm=algorithm, forced=forced)
+    return host_step(call, arrays, out, stream), lasting

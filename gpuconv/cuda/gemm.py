@@ -156,7 +156,7 @@ def _launch(
             [result.shape[0], source.shape[2], result.shape[2], Divisor(gemm.adjacent)],
             [gemm.source.low, gemm.weight.low, params.epilogue(bias, relu, mend)],
             [Divisor(count) for count in plan.grid],
-            [plan.slice_tiles, result.size, table],
+            [plan.slice_tiles * core.depth, result.size, table],
         ],
         blocks=prod(plan.grid) * plan.slices,
         threads=core.threads(plan.shape),

@@ -56,7 +56,10 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
         return None
     else:
         results = (_result(gpu, trial, programs[other]) for other in (algorithm, "direct"))
-        passed = bool(np.array_equal(*results))
+        try:
+            passed = bool(np.array_equal(*results))
+        except gpu.out_of_memory:
+            return None
         compiler.store(kernel, name, b"pass" if passed else b"fail")
     if not passed:
         warnings.warn(

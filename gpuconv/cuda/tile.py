@@ -100,7 +100,7 @@ class _Search:
         columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, 16 // up_x))
         for ry, rx, filters in product(rows, columns, powers_of_two(self.filters, 8)):
             state = filters * ry * up_y * rx * up_x
-            if state * self.state_words > _STATE_WORDS * (1 + (sums == 8)) or state > _STATE_WORDS:
+            if state * self.state_words > _STATE_WORDS:
                 continue
             word, copy = self.source.widths(planes, rx * x_axis.stride // up_x)
             y, lead_y = slide(y_axis, transposed, ry * up_y)

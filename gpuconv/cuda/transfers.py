@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .. import cpu
 from ..cpu.parts import run_in_parts
 from ..host import Run, Step
+from ..lowering import real_problem
 from ..problem import Operands, Problem
 from . import algorithms, selfcheck
 from .runtime import Runtime, is_device_array
@@ -19,8 +21,11 @@ _FREE_SHARE = 4
 _SMALLEST_PART = 1 << 12
 
 
-def streamed(gpu: Runtime, problem: Problem, algorithm: str) -> Run:
-    """Run host operands on the GPU, in parts if they do not fit its memory together."""
+def streamed(gpu: Runtime, problem: Problem, algorithm: str, forced: bool) -> Run:
+    """Run host operands on the GPU, in parts if they do not fit its memory together.
+
+    If not even a small part fits, the CPU takes over, unless the caller `forced` the GPU.
+    """
 
     def run_part(part: Problem, operands: Operands[Any]) -> None:
         written = {part.result, "indices"}
@@ -34,22 +39,20 @@ def streamed(gpu: Runtime, problem: Problem, algorithm: str) -> Run:
             gpu.download(device[role], host[role])
 
     def run(operands: Operands[Any]) -> None:
-        limit = gpu.free_bytes() // _FREE_SHARE
-        while True:
-            if problem.nbytes > limit and (problem.kind, problem.precision) == _IN_ONE_PIECE:
-                return cpu.prepare(problem, "direct")(operands)
+        # Parts would change the order of this one sum. The CPU gives the same bits at any size.
+        indivisible = problem.kind == "grad_weight" and problem.precision == "reproducible"
+        limit = max(_SMALLEST_PART, gpu.free_bytes() // _FREE_SHARE)
+        while limit >= (problem.nbytes if indivisible else _SMALLEST_PART):
             try:
                 return run_in_parts(problem, operands, limit, run_part)
             except gpu.out_of_memory:
                 limit = min(limit, problem.nbytes) // 2
-                if limit < _SMALLEST_PART:
+                if forced and limit < _SMALLEST_PART:
                     raise
+        best = min(cpu.choices(real_problem(problem)), key=attrgetter("seconds"))
+        return cpu.prepare(problem, best.algorithm)(operands)
 
     return run
-
-
-_IN_ONE_PIECE = "grad_weight", "reproducible"
-"""Parts would change this sum's order. The CPU gives the same bits, with no limit on size."""
 
 
 @lru_cache(maxsize=1024)

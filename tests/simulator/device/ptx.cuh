@@ -7,6 +7,8 @@ Shared& shared_memory() {
   return *static_cast<Shared*>(simulator::shared_base());
 }
 
+inline int opaque(int value) { return value; }
+
 inline unsigned shared_address(const void* pointer) { return simulator::shared_address(pointer); }
 
 inline float float16_to_float(unsigned short bits) { return simulator::float16_to_float(bits); }
