@@ -57,6 +57,8 @@ def ranked(function: Callable[Concatenate[Any, P], R], *ranks: int | None) -> li
             return function(rank, *args, **kwargs)
 
         form.__name__ = form.__qualname__ = function.__name__[1:] + (f"{rank}d" if rank else "")
+        # Its own code object, since `torch.compile` keeps only a few compilations for each.
+        form.__code__ = form.__code__.replace(co_name=form.__name__)
         form.__module__, form.__doc__ = function.__module__, function.__doc__
         vars(form)["__signature__"] = rest
         return form

@@ -4,7 +4,6 @@ They take CPU or CUDA tensors and are differentiable to any order. Beyond PyTorc
 take every form of `padding` that `gpuconv.conv` does, `padding_mode` and `precision`.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from . import _torch_ops as ops
 from ._adapters import ranked
-from .arguments import Padding, PerAxis
+from .arguments import Padding, PerAxis, is_sequence
 from .geometry import PaddingMode
 from .problem import Precision
 
@@ -36,10 +35,12 @@ __all__ = [
 
 
 def _each(name: str, value: Any, count: int) -> list[Any]:
-    entries = list(value) if isinstance(value, Sequence) else [value]
-    if len(entries) not in (1, count):
+    entries = list(value) if is_sequence(value) else [value]
+    if len(entries) == 1:
+        return entries * count
+    if len(entries) != count:
         raise ValueError(f"{name}={value!r} has {len(entries)} entries; give one, or {count}")
-    return entries * (count // len(entries))
+    return entries
 
 
 def _geometry(
@@ -93,7 +94,7 @@ def _window(
     rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, precision: Precision
 ) -> tuple[Any, ...]:
     taps = _each("kernel_size", kernel_size, rank)
-    default = stride is None or (isinstance(stride, Sequence) and not stride)
+    default = stride is None or (is_sequence(stride) and len(stride) == 0)
     return *_geometry(rank, taps if default else stride, padding, dilation, precision), taps
 
 

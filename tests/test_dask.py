@@ -236,7 +236,7 @@ def test_a_cluster_gives_the_same_bits_although_a_worker_is_killed(tmp_path):
     expected = gpuconv.max_pool2d(gpuconv.conv(x, weight, **options), 3, 2)
 
     def gate(block, block_id):
-        """The second sample waits, so that the run is under way and unfinished when the worker dies."""
+        """The second sample waits, so that the run is half done when the worker dies."""
         if block_id[0] == 1:
             distributed.Event("held").set()
             with distributed.worker_client():  # Leaves this worker's thread to other tasks.

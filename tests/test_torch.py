@@ -94,8 +94,10 @@ def test_first_and_second_derivatives_match_differences(name, shapes, options, p
     function = partial(getattr(ours, name), **options)
     for dtype in (torch.float64, torch.complex128)[: 1 + ("max" not in name)]:
         inputs = tensors(shapes, dtype, place)
-        assert torch.autograd.gradcheck(function, inputs, fast_mode=True)
-        assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+        assert torch.autograd.gradcheck(function, inputs, fast_mode=True, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(
+            function, inputs, fast_mode=True, check_fwd_over_rev=True
+        )
 
 
 @everywhere
@@ -169,6 +171,21 @@ def test_autocast_narrows_convolutions_as_in_pytorch(dtype, place):
         torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_function_transforms():
+    def transformed(module):
+        def loss(weight, x):
+            y = module.max_pool1d(module.conv1d(x, weight, padding=1), 2, 1)
+            return module.avg_pool1d(module.conv_transpose1d(y, weight), 2).sin().sum()
+
+        per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)
+        return per_sample, torch.func.hessian(loss)(weight, x)
+
+    x, weight = tensors([(3, 2, 6), (2, 2, 2)])
+    torch.testing.assert_close(transformed(ours), transformed(F))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_meta_tensors_inference_mode_and_vmap():
     x, weight = tensors([(3, 2, 8), (4, 2, 3)])
     assert ours.conv1d(x.to("meta"), weight.to("meta"), stride=2).shape == (3, 4, 3)
@@ -266,6 +283,15 @@ def test_compile_makes_one_graph(layout, place):
     inputs = [x.detach().contiguous(memory_format=layout).requires_grad_(), *weights]
     compiled = torch.compile(network, fullgraph=True)
     torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(network, inputs))
+
+
+@pytest.mark.slow
+def test_each_function_compiles_by_itself():
+    torch.compiler.reset()
+    for name, shapes, options in SHARED:
+        function, inputs = getattr(ours, name), tensors(shapes)
+        compiled = torch.compile(function, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(*inputs, **options), function(*inputs, **options))
 
 
 @pytest.mark.slow
