@@ -55,14 +55,18 @@ def class_score(records, device):
 
 
 def overall(results):
-    """The geometric mean of the classes that count toward the goal, and which they are."""
-    device, targets = results["device"], TARGETS[results["device"]]
-    ratios = {
-        name: class_score(records, device).ratio
-        for name, records in by_class(results).items()
-        if targets[name].ratio and targets[name].headline
-    }
-    return (Score(geometric_mean(ratios.values()), GOAL) if ratios else None), list(ratios)
+    """The geometric mean of the classes that count toward the goal, and which they are.
+
+    A run that lacks one of them is not held against the goal.
+    """
+    device, classes = results["device"], by_class(results)
+    counting = [
+        name for name, target in TARGETS[device].items() if target.ratio and target.headline
+    ]
+    present = [name for name in counting if name in classes]
+    ratios = [class_score(classes[name], device).ratio for name in present]
+    goal = GOAL if present == counting else None
+    return (Score(geometric_mean(ratios), goal) if ratios else None), present
 
 
 def duration(seconds):

@@ -135,6 +135,7 @@ def test_the_overall_figure_weighs_classes_equally_and_counts_losses():
     ]
     mean, classes = report.overall({"device": "cpu", "rows": rows})
     assert (mean.ratio, classes) == (pytest.approx(2), ["depthwise", "pooling"])
+    assert mean.target is None  # Two classes say nothing of the goal.
 
 
 @pytest.mark.slow
