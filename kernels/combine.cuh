@@ -50,13 +50,13 @@ __device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
 
 // What pooling needs to know besides its window.
 struct Pooling {
-  Index divisor;      // or 0, to count the taps from `low` up to `high`
+  Index divisor;      // unless FIXED_DIVISOR, count the taps from `low` up to `high`
   Point low, high;    // positions
   Point index_steps;  // the row-major strides of a plane of the input
   Strides winner_strides;
 
   __device__ Sum divisor_of(const Window& window, const Point& at) const {
-    if (divisor) return Sum(divisor);
+    if (FIXED_DIVISOR) return Sum(divisor);
     Index count = 1;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {

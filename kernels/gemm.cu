@@ -14,13 +14,15 @@ static_assert(AHEAD >= 1);
 
 // The block's results, in the order of the result's memory. A spare chunk staggers the banks.
 struct Results {
-  static constexpr int RUN = FILTERS_ADJACENT ? COLUMNS : ROWS, PITCH = RUN + 16 / sizeof(Result);
+  static constexpr int RUN = FILTERS_ADJACENT ? COLUMNS : ROWS * INTERLEAVE;
+  static constexpr int PITCH = RUN + 16 / sizeof(Result);
   Result cells[ROWS * COLUMNS / RUN * PITCH];
   Index offsets[ROWS];
   bool real[ROWS];
 
   __device__ Result& at(int row, int column) {
-    return cells[FILTERS_ADJACENT ? row * PITCH + column : column * PITCH + row];
+    if (FILTERS_ADJACENT) return cells[row * PITCH + column];
+    return cells[column / INTERLEAVE * PITCH + row * INTERLEAVE + column % INTERLEAVE];
   }
 
   // Deals the cells to the threads, N at a time, and calls `visit(row, column)` for the real ones.
@@ -28,9 +30,9 @@ struct Results {
   __device__ void deal(const Block& block, Visit visit) {
 #pragma unroll UNROLL
     for (unsigned n = threadIdx.x * N; n < ROWS * COLUMNS; n += THREADS * N) {
-      const int row = FILTERS_ADJACENT ? n / RUN : n % RUN;
-      const int column = FILTERS_ADJACENT ? n % RUN : n / RUN;
-      if (real[row] && block.column + Index(column) < block.p.filters) visit(row, column);
+      const int row = FILTERS_ADJACENT ? n / RUN : n % RUN / INTERLEAVE;
+      const int column = FILTERS_ADJACENT ? n % RUN : n / RUN * INTERLEAVE + n % INTERLEAVE;
+      if (real[row] && block.column + Index(column) < block.p.columns) visit(row, column);
     }
   }
 };
@@ -43,7 +45,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
 // NaN, which is rare, is worked out again from the terms that exist.
-__device__ inline Sum recompute(const Block& block, Index row, Index filter, const Factor* source,
+__device__ inline Sum recompute(const Block& block, Index row, Index column, const Factor* source,
                                 const Factor* weight) {
   const Place place = block.row_at(row);
   Sum sum = 0;
@@ -53,7 +55,7 @@ __device__ inline Sum recompute(const Block& block, Index row, Index filter, con
     Index offset;
     if (!block.lands(place, term, offset)) continue;
     sum +=
-        convert<Sum>(source[offset]) * convert<Sum>(weight[block.weight_at(filter) + term.other]);
+        convert<Sum>(source[offset]) * convert<Sum>(weight[block.weight_at(column) + term.other]);
   }
   return sum;
 }
@@ -95,10 +97,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (int row = threadIdx.x; row < ROWS; row += THREADS) {
     const Place place = block.row_at(block.row + row);
     results.offsets[row] = place.other + block.slice * p.slice_stride;
-    results.real[row] = place.real > 0;
+    results.real[row] = place.real;
   }
   const auto finished = [&](Sum sum, int column) {
-    const Index filter = min(block.column + Index(column), p.filters - 1);
+    const Index filter = min(block.column + Index(column), p.columns - 1) / INTERLEAVE;
     return p.epilogue(sum, p.epilogue.bias_of(bias, block.group, filter));
   };
   bool saw_nan = false;
@@ -116,7 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncthreads();
   results.deal<RESULT_COPY, 4>(block, [&](int row, int column) {
     const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
-    const Index filter = block.column + column;
-    p.epilogue.store(result + (results.offsets[row] + filter * p.result_strides.channel), cells);
+    const Index filter = (block.column + column) / INTERLEAVE;
+    const Index phase = column % INTERLEAVE * (p.result_strides.spatial[RANK - 1] / INTERLEAVE);
+    p.epilogue.store(result + (results.offsets[row] + filter * p.result_strides.channel + phase),
+                     cells);
   });
 }

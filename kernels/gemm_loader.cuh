@@ -4,6 +4,8 @@
 //
 // A weight gradient comes with swapped geometry, so its "samples" are channels and its "taps" are
 // pixels. A transposed convolution comes as stride-1 phases, each with its own taps and outputs.
+// If its windows just tile the last axis, that axis's INTERLEAVE phases become columns instead, so
+// that a block writes whole runs of a channels-first result.
 // A source cell's position is the row's plus the term's. Rows are worked out once, and the main
 // loop only works out its term, adds, and compares.
 #pragma once
@@ -22,7 +24,7 @@ struct Phase {
 struct Params {
   Strides source_strides, weight_strides, result_strides;
   Point size, stride, dilation;
-  Index samples, channels, filters;
+  Index samples, channels, columns;
   Divisor adjacent;              // the channels or samples along a line, rounded up to whole chunks
   Index source_low, weight_low;  // SPLIT: from a high part to its low part
   Epilogue epilogue;
@@ -36,7 +38,7 @@ static_assert(sizeof(Params) == PARAMS_BYTES);
 struct Place {
   Point position;
   Index source, other;  // offsets: a row's other array is the result, and a term's is the weight
-  Index real;           // cells from here along a line; not above 0 if the place does not exist
+  bool real;
 };
 
 // A block's part of the GEMM.
@@ -88,7 +90,7 @@ struct Block {
       result += phases[a].result_offset;
     }
     const Index source = p.source_strides({sample, group, 0, position});
-    return {position, source, result, n < rows ? p.samples - sample : 0};
+    return {position, source, result, n < rows && sample < p.samples};
   }
 
   __device__ Place term_at(Index n) const {
@@ -97,12 +99,14 @@ struct Block {
 #pragma unroll
     for (int a = 0; a < RANK; ++a) position[a] = tap[a] * p.dilation[a];
     return {position, p.source_strides({0, 0, channel, position}),
-            p.weight_strides({0, 0, channel, tap}), n < stop_term ? p.channels - channel : 0};
+            p.weight_strides({0, 0, channel, tap}), n < stop_term};
   }
 
-  // Likewise, a filter that does not exist stands in for filter 0.
-  __device__ Index weight_at(Index filter) const {
-    Index offset = p.weight_strides({group, filter < p.filters ? filter : 0, 0, {}});
+  // Likewise for a column.
+  __device__ Index weight_at(Index n) const {
+    Cell cell{group, n < p.columns ? n / INTERLEAVE : 0, 0, {}};
+    cell.point[RANK - 1] = n % INTERLEAVE;
+    Index offset = p.weight_strides(cell);
 #pragma unroll
     for (int a = 0; a < RANK; ++a) offset += phases[a].weight_offset;
     return offset;
@@ -111,7 +115,7 @@ struct Block {
   // Whether a row's term lands on a real cell, and where.
   __device__ bool lands(const Place& row, const Place& term, Index& offset) const {
     offset = row.source + term.source;
-    bool real = term.real > 0;
+    bool real = term.real;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
       const Index position = row.position[a] + term.position[a];
@@ -164,9 +168,8 @@ struct Loader {
       for (int i = 0; i < A::OWN_ROWS; ++i) {
         Index offset;
         const bool real = block.lands(rows[i], term, offset);
-        const Index cells = !GATHER_SOURCE ? CHUNK : TERMS_ADJACENT ? term.real : rows[i].real;
         const Index step = TERMS_ADJACENT ? p.source_strides.channel : p.source_strides.sample;
-        A::copy(stage.a, i, j, source, offset, step, real ? cells : 0);
+        A::copy(stage.a, i, j, source, offset, step, real);
       }
     }
     static_assert(!(GATHER_WEIGHT && TERMS_ADJACENT), "only an output gradient is gathered");
@@ -175,9 +178,7 @@ struct Loader {
       const Place term = term_at(first, B::term(j));
 #pragma unroll
       for (int i = 0; i < B::OWN_ROWS; ++i) {
-        const Index cells = GATHER_WEIGHT ? p.filters - block.column - Index(B::row(i)) : CHUNK;
-        B::copy(stage.b, i, j, weight, filters[i] + term.other, p.weight_strides.group,
-                term.real > 0 ? cells : 0);
+        B::copy(stage.b, i, j, weight, filters[i] + term.other, p.weight_strides.group, term.real);
       }
     }
   }

@@ -1,9 +1,10 @@
 // Boxes of cells in shared memory, and their way to and from global memory.
 //
 // A row is cut into words, the unit of a shared-memory access. Neighbouring threads read words
-// that are `phases` apart, so a row stores words 0, phases, 2 * phases... and then words 1,
-// phases + 1... Within a word's place come the planes. Whatever the stride, a warp then reads one
-// unbroken run of shared memory, which has no bank conflicts.
+// that are `phases` apart, so words 0, phases, 2 * phases... of all rows are stored first, and then
+// words 1, phases + 1... Whatever the stride, threads then read neighbouring words, and Python
+// staggers the phases and the planes so that neither reading nor copying has bank conflicts.
+// Channels-last arrays keep their planes side by side instead, with words of one cell.
 #pragma once
 #include "window.cuh"
 
@@ -13,7 +14,7 @@ template <Layout L>
 __device__ int place(unsigned plane, unsigned channel, unsigned y, unsigned x) {
   const unsigned word = x / L.word;
   return channel * L.channel_pitch + y * L.row_pitch + word % L.phases * L.phase_pitch +
-         word / L.phases * L.word_pitch + plane * L.word + x % L.word;
+         word / L.phases * L.word_pitch + plane * L.plane_pitch + x % L.word;
 }
 
 // Removes the fastest digit from a thread's number, and returns it.
@@ -27,7 +28,8 @@ __device__ inline int peel(unsigned& thread, unsigned count) {
 // grid that steps across the box, so the address arithmetic of each axis is done once.
 template <Layout L, class Visit>
 __device__ void walk(Visit visit) {
-  static_assert(L.spread.plane * L.spread.channel * L.spread.y * L.spread.x == THREADS);
+  constexpr int COPIERS = L.spread.plane * L.spread.channel * L.spread.y * L.spread.x;
+  if (COPIERS < THREADS && threadIdx.x >= COPIERS) return;
   unsigned thread = threadIdx.x;
   Box first;
   const auto peel_planes = [&] {

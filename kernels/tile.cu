@@ -17,7 +17,8 @@ constexpr bool WEIGHTED = OP == Op::convolve;
 constexpr bool GRADIENT = OP == Op::route || OP == Op::spread;
 constexpr int PLANES = SOURCE.extent.plane, CHANNELS = SOURCE.extent.channel;
 constexpr int FILTERS = RESULT.extent.channel;
-static_assert(PLANES * X.threads * Y.threads * (FILTERS / THREAD_FILTERS) == THREADS);
+constexpr int WORKERS = PLANES * X.threads * Y.threads * (FILTERS / THREAD_FILTERS);
+static_assert(WORKERS <= THREADS);  // The rest of the last warp only helps to copy.
 static_assert(thread_step(X) == SOURCE.word * SOURCE.phases);
 static_assert(CHUNK == X.taps ||
               (CHUNK * X.dilation % (X.outputs * X.stride) == 0 && CHUNK % WEIGHTS.word == 0));
@@ -193,29 +194,49 @@ struct Patch {
   }
 };
 
+// With RUN_COPY, the block owns whole small planes, which are one run of the result's memory. They
+// are staged just so, and leave in wide stores however odd their rows are.
+__device__ inline int result_place(const Params& p, const Box& at) {
+  if (!RUN_COPY) return place<RESULT>(at);
+  return ((at.plane * p.filters + at.channel) * p.extents[Y_AXIS] + at.y) * p.extents[X_AXIS] +
+         at.x;
+}
+
 // Sends `value(state, at)` for each cell through shared memory, which makes the stores coalesce.
-// `mend(staged)` may change them there.
+// `mend()` may change them there.
 template <class T, class Value, class Mend>
 __device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, const Box& corner,
                      const Params& p, const Tile& tile, Value value, Mend mend) {
+  constexpr int WORD = RUN_COPY ? 1 : RESULT.word;
+  constexpr int COPY = RUN_COPY ? RUN_COPY : RESULT.copy.plane * RESULT.copy.x;
+  const auto send = [&](Index offset, int from) {
+    const auto cells = load_cells<COPY>(staged + from);
+    store_cells<COPY>(array + offset, [&](int i) { return cells[i]; });
+  };
   __syncthreads();
-  T* mine = staged + place<RESULT>(corner);
-  patch.each([&](State& first, const Box& at) {
-    if (at.x % RESULT.word) return;
-    store_cells<RESULT.word>(mine + place<RESULT>(at), [&](int i) {
-      return value(
-          patch.cells[at.channel][at.y][at.x + i],
-          Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i});
+  T* mine = staged + result_place(p, corner);
+  patch.each([&](State&, const Box& at) {
+    const auto in_tile = [&](int i) {
+      return Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i};
+    };
+    if (at.x % WORD || (WORKERS < THREADS && threadIdx.x >= WORKERS)) return;
+    if (RUN_COPY && !tile.in_result(p, in_tile(0))) return;
+    store_cells<WORD>(mine + result_place(p, at), [&](int i) {
+      return value(patch.cells[at.channel][at.y][at.x + i], in_tile(i));
     });
   });
-  mend(staged);
+  mend();
   __syncthreads();
-  walk<RESULT>([&](const Box& at) {
-    constexpr int COPY = RESULT.copy.plane * RESULT.copy.x;
-    const auto cells = load_cells<COPY>(staged + place<RESULT>(at));
-    if (!tile.in_result(p, at)) return;
-    store_cells<COPY>(array + strides(tile.result_cell(p, at)), [&](int i) { return cells[i]; });
-  });
+  if constexpr (RUN_COPY > 0) {
+    const int plane = result_place(p, {1, 0, 0, 0});
+    const int cells = min(Index(PLANES), p.planes - tile.plane) * plane;
+    for (int n = threadIdx.x * COPY; n < cells; n += THREADS * COPY)
+      send(tile.plane * plane + n, n);
+  } else {
+    walk<RESULT>([&](const Box& at) {
+      if (tile.in_result(p, at)) send(strides(tile.result_cell(p, at)), place<RESULT>(at));
+    });
+  }
 }
 
 // A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
@@ -228,10 +249,10 @@ __device__ inline void recompute_nans(Result* staged, const Source* source, cons
     unsigned rest = n;
     const int x = peel(rest, ALL.x), y = peel(rest, ALL.y), channel = peel(rest, ALL.channel);
     const Box at{int(rest), channel, y, x};
-    if (!tile.in_result(p, at) || !is_nan(staged[place<RESULT>(at)])) continue;
+    if (!tile.in_result(p, at) || !is_nan(staged[result_place(p, at)])) continue;
     const Cell cell = tile.result_cell(p, at);
-    staged[place<RESULT>(at)] = p.epilogue(p.convolution.sum(source, weight, cell),
-                                           p.epilogue.bias_of(bias, cell.group, cell.channel));
+    staged[result_place(p, at)] = p.epilogue(p.convolution.sum(source, weight, cell),
+                                             p.epilogue.bias_of(bias, cell.group, cell.channel));
   }
 }
 
@@ -260,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Tile tile(p);
   if (unneeded(flag) || tile.plane >= p.planes) return;
 
-  unsigned thread = threadIdx.x;
+  unsigned thread = threadIdx.x % WORKERS;
   const int plane = peel(thread, PLANES), x = peel(thread, X.threads), y = peel(thread, Y.threads);
   const Box corner{plane, int(thread) * THREAD_FILTERS, y * Y.outputs, x * X.outputs};
   const Staged* my_source =
@@ -303,9 +324,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           saw_nan |= is_nan(value);
           return value;
         },
-        [&](Result* staged) {
+        [&] {
           if (!WEIGHTED || !TRANSPOSED || !is_float<Sum> || !__syncthreads_or(saw_nan)) return;
-          recompute_nans(staged, source, weight, bias, p, tile);
+          recompute_nans(shared.result, source, weight, bias, p, tile);
         });
   }
   if (OP == Op::argmax) {
@@ -314,6 +335,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         [&](State state, const Box& at) {
           return winner_of(p, state, tile.result_cell(p, at).point);
         },
-        [](Winner*) {});
+        [] {});
   }
 }

@@ -61,7 +61,7 @@ struct Layout {
   bool by_cell;  // whether global memory holds a cell's planes and channels side by side
   int word;      // cells along x in one shared-memory access
   int phases;    // words along x between neighbouring threads
-  int channel_pitch, row_pitch, phase_pitch, word_pitch, cells;
+  int plane_pitch, channel_pitch, phase_pitch, row_pitch, word_pitch, cells;
 };
 
 // A window sliding along one of a tile's two axes. Output r's tap t reads the tile's cell

@@ -57,6 +57,11 @@ HOST_CALL_SECONDS = 150e-6
 """The fixed cost of uploading, launching and downloading."""
 
 
+def overlapped(*limits: float) -> float:
+    """The time under several limits. They overlap imperfectly, so the lesser ones count a little."""
+    return float(sum([limit**3 for limit in limits]) ** (1 / 3))
+
+
 @dataclass(frozen=True)
 class Card:
     name: str
@@ -120,9 +125,7 @@ class Card:
         busy = share * clocks / min(1, together * threads / 32 / SATURATING_WARPS) ** 0.5
         waiting = ceil_div(share, together) * (clocks + waits * LATENCY_CLOCKS)
         memory = nbytes / (self.bandwidth * EFFICIENCY["memory"])
-        # Limits overlap imperfectly, so the lesser ones still count for a little.
-        limits = busy / self.clock, waiting / self.clock, memory
-        return LAUNCH_SECONDS + float(sum(limit**3 for limit in limits) ** (1 / 3))
+        return LAUNCH_SECONDS + overlapped(busy / self.clock, waiting / self.clock, memory)
 
     def simple_seconds(
         self, threads: int, instructions: float, loads: float, nbytes: float

@@ -65,6 +65,8 @@ class Pass(NamedTuple):
             "Result": self.problem.dtype,
             "Winner": self.winner,
             "TapNumber": INT32 if self.problem.taps < 2**31 else INT64,
+            "FIXED_DIVISOR": self.op in ("mean", "spread")
+            and bool(params.fixed_divisor(self.problem)),
             "FLAT_INDICES": self.op == "argmax" and self.result is not None,
         }
 

@@ -95,6 +95,8 @@ def _result_copy(gemm: Gemm, result: Tensor) -> tuple[bool, int]:
     """Whether filters are adjacent in the result, and how many cells one store can take."""
     if not gemm.terms_adjacent:
         return False, result.vector(0, gemm.core.chunk)
+    if gemm.interleave > 1:
+        return False, result.vector(-1, gemm.interleave)
     if params.stored_last(result):
         return True, result.vector(2)
     phased = gemm.problem.transposed and any(axis.stride > 1 for axis in gemm.problem.axes)
@@ -142,6 +144,7 @@ def _launch(
             "WARP_ROWS": plan.shape.warp_rows,
             "WARP_COLUMNS": plan.shape.warp_columns,
             "STAGES": plan.stages,
+            "INTERLEAVE": gemm.interleave,
             "PHASES": len(table),
             "FILTERS_ADJACENT": filters_adjacent,
             "RESULT_COPY": width,
@@ -153,7 +156,7 @@ def _launch(
             [weight.steps[:3], [tap * phases[0].taps.step for phases, tap, _ in along]],
             [result.steps[:3], [cell * phases[0].cells.step for phases, _, cell in along]],
             [source.shape[3:], [axis.stride for axis in axes], [axis.dilation for axis in axes]],
-            [result.shape[0], source.shape[2], result.shape[2], Divisor(gemm.adjacent)],
+            [result.shape[0], source.shape[2], gemm.columns, Divisor(gemm.adjacent)],
             [gemm.source.low, gemm.weight.low, params.epilogue(bias, relu, mend)],
             [Divisor(count) for count in plan.grid],
             [plan.slice_tiles * core.depth, result.size, table],

@@ -84,7 +84,7 @@ def factor(
     if tensor.dtype == core.factor and core.transform == "convert":
         if tensor.vector(axis) == core.chunk:
             return Factor(tensor)
-        if gather:
+        if gather and tensor.shape[axis] % core.chunk == 0:
             return Factor(tensor, gather=True)
     others = tensor.shape[:axis] + tensor.shape[axis + 1 :]
     order = list(range(len(others)))
@@ -116,10 +116,26 @@ class Gemm(NamedTuple):
         """The channels or samples along the lines of a tile."""
         return round_up(self.source.tensor.shape[2 if self.terms_adjacent else 0], self.core.chunk)
 
+    @property
+    def interleave(self) -> int:
+        """The phases of the last axis that become columns."""
+        problem, last = self.problem, self.problem.axes[-1]
+        tiled = last.span == last.taps == last.stride and last.reach == range(last.size)
+        wanted = problem.transposed and not problem.channels_last and last.stride in (2, 4)
+        return last.stride if tiled and wanted else 1
+
+    @property
+    def columns(self) -> int:
+        problem = self.problem
+        return (problem.channels if problem.transposed else problem.filters) * self.interleave
+
     def phases(self) -> list[list[Phase]]:
         """For each axis. A phase with no taps still writes its cells."""
         axes = self.problem.axes
         if not self.problem.transposed:
             return [[Phase(range(a.taps), range(a.out), a.before)] for a in axes]
         every = [[a.phase(r) for r in range(min(a.stride, a.size))] for a in axes]
+        if self.interleave > 1:
+            del every[-1][1:]
+            every[-1][0] = every[-1][0]._replace(taps=range(1))
         return [[Phase(p.taps, p.cells, p.axis.before) for p in axis] for axis in every]

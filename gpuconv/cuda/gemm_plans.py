@@ -38,7 +38,6 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
     samples, _, channels = gemm.source.tensor.shape[:3]
     leads = (samples, gemm.adjacent) if gemm.terms_adjacent else (gemm.adjacent, channels)
     rows = leads[0] * prod(len(axis[0].cells) for axis in phases)
-    filters = problem.channels if problem.transposed else problem.filters
     taps = [[len(phase.taps) for phase in axis] for axis in phases]
     tiles = max(1, ceil_div(leads[1] * prod(map(max, taps)), core.depth))
     evenness = prod(sum(counts) / len(counts) / max(1, *counts) for counts in taps)
@@ -51,7 +50,7 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
             continue
         threads, stages = core.threads(shape), ahead + 1 + (core.name == "wgmma")
         ring = stages * (shape.rows + shape.columns) * _LINE
-        blocks = ceil_div(filters, shape.columns), ceil_div(rows, shape.rows)
+        blocks = ceil_div(gemm.columns, shape.columns), ceil_div(rows, shape.rows)
         grid = blocks[0], *map(len, phases), blocks[1], problem.groups
         clocks = _clocks_per_tile(gemm, shape, card)
         ending = (8 * shape.rows * shape.columns + 300 * threads) / card.issue_rate
@@ -83,7 +82,7 @@ def _clocks_per_tile(gemm: Gemm, shape: Shape, card: Card) -> float:
     """The core, shared memory, the instructions that copy, and L2 each set a limit."""
     core, threads = gemm.core, gemm.core.threads(shape)
     lines = (shape.rows, gemm.source), (shape.columns, gemm.weight)
-    copies = sum(8 * count * (4 + 4 * core.chunk if f.gather else 9) for count, f in lines)
+    copies = sum(8 * count * (9 + 2 * core.chunk if f.gather else 9) for count, f in lines)
     issue = (copies + 50 * threads) / card.issue_rate
     multiply = shape.rows * shape.columns * core.depth / core.rate
     # A warp reads each of its lines once. FMA lanes each read their own rows, and a warpgroup's

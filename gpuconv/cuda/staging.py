@@ -1,7 +1,7 @@
 """The shapes of shared-memory tiles, as ``staging.cuh`` reads them, and what staging costs."""
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -99,9 +99,10 @@ class Layout(NamedTuple):
     by_cell: bool
     word: int
     phases: int
+    plane_pitch: int
     channel_pitch: int
-    row_pitch: int
     phase_pitch: int
+    row_pitch: int
     word_pitch: int
     cells: int
 
@@ -125,12 +126,7 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
     word, copy = access.widths(extent.plane, step)
     extent = extent._replace(x=round_up(extent.x, word))
     phases = step // word
-    # Copies run along x or channels, so a spare word keeps those off each other's banks.
-    word_pitch = word * (extent.plane + (copy.plane == 1 and extent.plane * word * size >= 128))
-    phase_pitch = ceil_div(extent.x, step) * word_pitch
-    row_pitch = phases * phase_pitch
-    channel_pitch = extent.y * row_pitch + (16 // size if extent.channel > 1 else 0)
-    cells = extent.channel * channel_pitch
+    pitches = _pitches(extent, word, phases, copy.plane > 1, size)
 
     counts = [ceil_div(cells, width) for cells, width in zip(extent, copy, strict=True)]
     width = prod(copy) * size
@@ -138,19 +134,45 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
         counts, (1, 0, 3, 2) if access.by_cell else (3, 2, 1, 0), 128 // width, threads
     )
     trips = [ceil_div(count, along) for count, along in zip(counts, spread, strict=True)]
+    # A run of adjacent bytes drags in the rest of its sectors, unless its neighbours come too.
     run = (extent.plane * extent.channel if access.by_cell else extent.x) * size
-    whole = access.by_cell and extent.plane * extent.channel >= access.cell
     sectors = (
-        run if whole else min(max(run, 48), access.cell * size) if access.by_cell else run + 16
+        min(max(run, 64), max(run, access.cell * size)) if access.by_cell else run + 32 - width
     )
-    pitches = channel_pitch, row_pitch, phase_pitch, word_pitch
     return Staged(
-        Layout(extent, spread, copy, access.by_cell, word, phases, *pitches, cells),
-        nbytes=round_up(cells * size, 16),
+        Layout(extent, spread, copy, access.by_cell, word, phases, *pitches),
+        nbytes=round_up(pitches[-1] * size, 16),
         instructions=10 + 9 * prod(trips) + 6 * sum(trips),
         waits=1 if width >= 4 else ceil_div(prod(trips), 8),
         traffic=prod(extent) * size * sectors / run,
     )
+
+
+def _pitches(extent: Box, word: int, phases: int, by_plane: bool, size: int) -> tuple[int, ...]:
+    """The pitches and the size of a `Layout`, padded so that no access has a bank conflict."""
+    unit = extent.plane if by_plane else word  # What one thread after another takes along x.
+    banks = max(1, min(32, 128 // (unit * size)))
+
+    def padded(units: int, ways: int) -> int:
+        return units + (_stagger(ways, banks) - units) % banks * (ways > 1)
+
+    row = ceil_div(extent.x, word * phases)
+    phase = padded(extent.y * row, phases)
+    plane = 0 if by_plane else padded(phases * phase, min(extent.plane, banks))
+    channel = (plane * extent.plane or phases * phase) + (extent.channel > 1)
+    return plane * unit or 1, *(
+        n * unit for n in (channel, phase, row, 1, channel * extent.channel)
+    )
+
+
+@cache
+def _stagger(ways: int, banks: int) -> int:
+    """The pitch, modulo the banks, for lanes that take turns among some runs of units."""
+
+    def used(pitch: int) -> int:
+        return len({(lane % ways * pitch + lane // ways) % banks for lane in range(banks)})
+
+    return max(range(banks), key=used)
 
 
 def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -> Box:
@@ -162,7 +184,7 @@ def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -
     def gain(axis: int) -> float:
         return ceil_div(counts[axis], spread[axis]) / ceil_div(counts[axis], 2 * spread[axis])
 
-    while prod(spread) < threads:
+    while 2 * prod(spread) <= threads:
         spread[max(order, key=gain)] *= 2
     return Box(*spread)
 
@@ -172,13 +194,25 @@ def powers_of_two(up_to: int, most: int) -> list[int]:
     return [1 << n for n in range(min(power_of_two(up_to), most).bit_length())]
 
 
-def thread_grids(threads: int, rows: int, columns: int, least: int) -> Iterator[tuple[int, int]]:
-    """Ways to place threads over rows x columns patches, with `least` or more along x."""
-    widest = max(least, power_of_two(columns), threads // power_of_two(rows))
-    for along_x in powers_of_two(widest, threads):
-        fits = threads // along_x <= power_of_two(rows)
-        if along_x >= least and (fits or along_x == min(widest, threads)):
-            yield threads // along_x, along_x
+def thread_grids(
+    y: Slide, x: Slide, sizes: Sequence[int], teams: int, least: int, whole: bool = False
+) -> Iterator[tuple[Slide, Slide]]:
+    """Ways for each of a block's teams to place its threads, with `least` or more along x.
+
+    They come in powers of two or, with `whole`, also as just enough to cover a small plane.
+    """
+    rows, columns = ceil_div(sizes[0], y.outputs), ceil_div(sizes[1], x.outputs)
+    grids = set()
+    for threads in (128 // teams, 256 // teams):
+        widest = min(threads, max(least, power_of_two(columns), threads // power_of_two(rows)))
+        for across in powers_of_two(widest, threads):
+            if across >= least and (threads // across <= power_of_two(rows) or across == widest):
+                grids.add((threads // across, across))
+    if whole and columns % least == 0 and 96 <= teams * rows * columns <= 512:
+        grids.add((rows, columns))
+    return (
+        (y._replace(threads=down), x._replace(threads=across)) for down, across in sorted(grids)
+    )
 
 
 def with_two_axes(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:

@@ -1,0 +1,157 @@
+"""The shape of ``split.cu``'s patches, blocks and slices: each is tried against the cost model."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from ..geometry import ceil_div, round_up
+from ..problem import Problem
+from .card import L2_BYTES_PER_CLOCK, Card, overlapped
+from .slices import LONGEST_RUN
+from .staging import Access, Box, Slide, Staged, powers_of_two, slide, stage, thread_grids
+from .tensor import Tensor
+
+# Limits that keep a thread in its registers and a compilation under a second.
+_SUM_WORDS = 64
+_PATCH_CELLS = 32
+_WINDOW_CELLS = 256
+_UNROLLED = 1100
+_REGISTERS = 232
+
+
+class Patch(NamedTuple):
+    """What one thread does with each tile."""
+
+    y: Slide
+    x: Slide
+    filters: int
+    whole: bool
+    """Whether each patch is wholly inside the output or wholly outside it."""
+    registers: int
+    terms: int
+    instructions: float
+    shared_words: float
+
+
+class Tiling(NamedTuple):
+    seconds: float
+    patch: Patch
+    source: Staged
+    gradient: Staged
+    threads: int
+    resident: int
+    shared_bytes: int
+    boxes: tuple[int, ...]
+    """Blocks along filters, channels, groups and each axis of taps."""
+    tiles: tuple[int, ...]
+    slices: int
+
+
+class Search:
+    def __init__(self, problem: Problem, x: Tensor, y: Tensor, card: Card) -> None:
+        self.problem, self.card, self.sums = problem, card, problem.sum_dtype
+        self.source, self.gradient = Access.of(x), Access.of(y)
+        self.nbytes = problem.nbytes
+        self.outs = tuple(axis.out for axis in problem.axes)
+
+    def best(self) -> Tiling | None:
+        return min(self._tilings(), key=lambda tiling: tiling.seconds, default=None)
+
+    def _patches(self, planes: int) -> Iterator[Patch]:
+        y_axis, x_axis = self.problem.axes[-2:]
+        words = self.sums.itemsize // 4
+        counts = (y_axis.out, 4), (x_axis.out, 8), (self.problem.filters, 8)
+        for ry, rx, filters in product(*(powers_of_two(*count) for count in counts)):
+            word, copy = self.source.widths(planes, rx * x_axis.stride)
+            cells = filters * ry * rx
+            room = min(_SUM_WORDS // words // filters, _UNROLLED // cells)
+            # Later blocks of taps must start as the first does, relative to aligned copies.
+            wide = min(room, 32, max(1, _WINDOW_CELLS // 2 // x_axis.dilation))
+            taps_x = x_axis.taps if x_axis.taps <= wide else wide // copy.x * copy.x
+            if not taps_x or cells > _PATCH_CELLS:
+                continue
+            tall = min(room // taps_x, max(1, 32 // y_axis.dilation))
+            taps_y = ceil_div(y_axis.taps, ceil_div(y_axis.taps, tall))
+            y, _ = slide(y_axis._replace(taps=taps_y), False, ry)
+            x, _ = slide(x_axis._replace(taps=taps_x), False, rx, copy.x)
+            if max(y.window(), x.window()) > _WINDOW_CELLS:
+                continue
+            terms, whole = cells * taps_y * taps_x, not (y_axis.out % ry or x_axis.out % rx)
+            used, lines = min(x.window(), taps_x * rx), min(y.window(), taps_y * ry)
+            loads = lines * min(used, ceil_div(x.window(), word))
+            gradient_word = self.gradient.widths(planes, rx)[0]
+            conversions = (lines * used + cells) * (self.source.itemsize != self.sums.itemsize)
+            masking = 0 if whole else ry * rx * taps_y
+            yield Patch(
+                y,
+                x,
+                filters,
+                whole,
+                registers=48 + (filters * taps_y * taps_x + cells + used) * words,
+                terms=terms,
+                instructions=terms + masking + loads + cells / gradient_word + conversions,
+                shared_words=loads * max(1, word * self.source.itemsize / 4)
+                + cells * max(1 / gradient_word, self.gradient.itemsize / 4),
+            )
+
+    def _tilings(self) -> Iterator[Tiling]:
+        problem = self.problem
+        for planes in powers_of_two(problem.groups, 32):
+            patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
+            # The frugal patches and a sample of the rest keep the search to milliseconds.
+            patches.sort(key=lambda patch: (patch.instructions + 80) / patch.terms)
+            for patch in patches[:6] + patches[6::4]:
+                readers = (self.source, patch.x.step), (self.gradient, patch.x.outputs)
+                least = ceil_div(
+                    max(access.lanes(planes, step) for access, step in readers), planes
+                )
+                most, wanted = 256 // planes // least, ceil_div(problem.filters, patch.filters)
+                for channels in powers_of_two(problem.channels, most)[-3:]:
+                    for groups in powers_of_two(wanted, most // channels)[-3:]:
+                        teams = planes * channels * groups
+                        for y, x in thread_grids(patch.y, patch.x, self.outs[-2:], teams, least):
+                            placed = patch._replace(y=y, x=x)
+                            if tiling := self._tiling(placed, planes, channels, groups):
+                                yield tiling
+
+    def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
+        card, problem, size, y, x = self.card, self.problem, self.sums.itemsize, patch.y, patch.x
+        team, filters = y.threads * x.threads, groups * patch.filters
+        threads, sums = planes * team * channels * groups, patch.filters * y.taps * x.taps
+        source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
+        gradient = stage(self.gradient, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
+        staged = source.nbytes + gradient.nbytes
+        shared = round_up(max(staged, (team > 1) * sums * threads // 2 * size), 16)
+        if shared > card.shared_per_block:
+            return None
+
+        ones = (1,) * (problem.rank - 2)
+        weight = problem.filters, problem.channels, problem.groups, *(a.taps for a in problem.axes)
+        boxes = tuple(map(ceil_div, weight, (filters, channels, planes, *ones, y.taps, x.taps)))
+        tiles = tuple(map(ceil_div, self.outs, (*ones, y.tile, x.tile)))
+        resident = card.resident_blocks(threads, patch.registers, shared)
+        # One wave of blocks if that fills the card, or enough waves that the last hardly matters.
+        wave, work = card.multiprocessors * resident, problem.batch * prod(tiles)
+        slices = wave // prod(boxes) if 4 * prod(boxes) <= wave else ceil_div(4 * wave, prod(boxes))
+        rounds = min(ceil_div(work, slices), LONGEST_RUN // (y.outputs * x.outputs))
+        slices = ceil_div(work, rounds)
+
+        each_round = 60 + source.instructions + gradient.instructions + patch.instructions
+        merging = sums * (4 + 8 / team) + 10 * team.bit_length()
+        issue = threads * (100 + merging + rounds * each_round) / card.issue_rate
+        seconds = card.seconds(
+            blocks=prod(boxes) * slices,
+            threads=threads,
+            resident=resident,
+            clocks=overlapped(
+                max(issue, threads * rounds * patch.terms / card.fma_rate(self.sums)),
+                rounds * (threads * patch.shared_words / 32 + staged / 64),
+                rounds * (source.traffic + gradient.traffic) / L2_BYTES_PER_CLOCK,
+            ),
+            waits=1 + rounds * max(source.waits, gradient.waits),
+            nbytes=self.nbytes + 2 * slices * prod(weight) * size,
+        )
+        return Tiling(
+            seconds, patch, source, gradient, threads, resident, shared, boxes, tiles, slices
+        )

@@ -1,0 +1,214 @@
+"""The shape of ``tile.cu``'s patches, blocks and staging: each is tried against the cost model."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd, prod
+from typing import NamedTuple
+
+from ..geometry import ceil_div, round_up
+from . import params
+from .card import L2_BYTES_PER_CLOCK, Card, overlapped
+from .combine import Pass
+from .staging import Access, Box, Slide, Staged, powers_of_two, slide, stage, thread_grids
+from .tensor import Tensor, dense_strides
+
+# Limits that keep a thread in its registers and a compilation under a second.
+_STATE_WORDS = 64
+_WINDOW_WORDS = 80
+_UNROLLED = 1100
+_REGISTERS = 232
+
+_INSTRUCTIONS = {"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 4, "argmax": 5}
+"""Issue slots for each term. Comparisons and selections run at half rate."""
+
+
+class Patch(NamedTuple):
+    """What one thread does."""
+
+    y: Slide
+    x: Slide
+    leads: tuple[int, int]
+    filters: int
+    chunk: int
+    """Taps along x that are unrolled together."""
+    unrolled: bool
+    """Whether the rows are too."""
+    registers: int
+    terms: float
+    """For each channel, as are the next two."""
+    instructions: float
+    shared_words: float
+
+
+class Tiling(NamedTuple):
+    seconds: float
+    patch: Patch
+    source: Staged
+    weights: Staged
+    result: Staged
+    run_copy: int
+    """If the block's results are one run of memory, the cells in one store; otherwise 0."""
+    threads: int
+    resident: int
+    shared_bytes: int
+    grid: tuple[int, ...]
+    """Filter blocks, near plane blocks, tiles along each axis, and far plane blocks."""
+
+
+class Search:
+    def __init__(self, step: Pass, card: Card) -> None:
+        self.step, self.card, self.problem = step, card, step.problem
+        problem, sums = step.problem, step.sums.itemsize
+        self.planes, self.channels = prod(step.source.shape[:2]), step.source.shape[2]
+        self.filters, self.extents = step.target.shape[2], step.target.shape[3:]
+        self.outer_visits = prod(params.visits(problem)[:-2])
+        self.weighted, self.nbytes = step.op == "convolve", step.nbytes
+        tagged = 2 * max(sums, 4)
+        self.state_words = (tagged if step.op == "argmax" else sums) // 4
+        self.source = Access.of(step.source)
+        if step.op in ("route", "spread"):  # These are worked on as they are staged.
+            size = tagged if step.op == "route" else sums
+            self.source = self.source._replace(itemsize=size, along_planes=1, along_x=1)
+        elif params.real_size(problem.axes[-1]) % self.source.along_x and not problem.transposed:
+            self.source = self.source._replace(along_x=1)
+        written = [t for t in (step.result, step.winners if step.op == "argmax" else None) if t]
+        self.result = Access.of(*written)
+        self.result_size = max(problem.dtype.itemsize, *(t.dtype.itemsize for t in written))
+        self.run_copy = min(map(_run_copy, written)) if problem.rank == 2 else 0
+
+    def best(self) -> Tiling | None:
+        return min(self._tilings(), key=lambda tiling: tiling.seconds, default=None)
+
+    def _patches(self, planes: int) -> Iterator[Patch]:
+        y_axis, x_axis = self.problem.axes[-2:]
+        transposed, sums = self.problem.transposed, self.step.sums.itemsize
+        up_y, up_x = (axis.stride if transposed else 1 for axis in (y_axis, x_axis))
+        rows = powers_of_two(ceil_div(self.extents[-2], up_y), max(1, 4 // up_y))
+        columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, 16 // up_x))
+        for ry, rx, filters in product(rows, columns, powers_of_two(self.filters, 8)):
+            state = filters * ry * up_y * rx * up_x * self.state_words
+            if state > _STATE_WORDS:
+                continue
+            word, copy = self.source.widths(planes, rx * x_axis.stride // up_x)
+            y, lead_y = slide(y_axis, transposed, ry * up_y)
+            x, lead_x = slide(x_axis, transposed, rx * up_x, copy.x)
+            each_tap = filters * ry * rx * _INSTRUCTIONS[self.step.op]
+            if not (chunk := _chunk(x, each_tap, sums)):
+                continue
+            combining = each_tap * x.taps * y.taps
+            unrolled = combining <= _UNROLLED and y.window() <= _WINDOW_WORDS
+            lines = (y.taps if y.outputs == 1 else y.window()) * ceil_div(x.taps, chunk)
+            cells = min(x.window(chunk), chunk * x.outputs)
+            loads = lines * min(ceil_div(x.window(chunk), word), cells)
+            weight_loads = self.weighted * filters * y.taps * ceil_div(x.taps * sums, 16)
+            weight_loads *= 1 if unrolled else ry
+            conversions = lines * cells * (self.source.itemsize < sums)
+            looping = 0 if unrolled else lines * (4 + 5 * y.outputs * (y.outputs > 1))
+            kept = min(64, chunk * (filters * y.taps if unrolled and ry > 1 else 2))
+            yield Patch(
+                y,
+                x,
+                (lead_y, lead_x),
+                filters,
+                chunk,
+                unrolled,
+                registers=32 + state + (cells + self.weighted * kept) * sums // 4,
+                terms=filters * ry * rx * x.taps * y.taps,
+                instructions=combining + loads + weight_loads + conversions + looping,
+                shared_words=loads * max(1, word * self.source.itemsize / 4)
+                + weight_loads * (2 if planes < 8 else 4),
+            )
+
+    def _tilings(self) -> Iterator[Tiling]:
+        ordered = self.problem.precision == "reproducible" and self.outer_visits > 1
+        stagings = [n for n in range(1 if ordered else 8, 0, -1) if self.channels % n == 0]
+        for planes in powers_of_two(self.planes, 32):
+            patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
+            # The frugal patches and a sample of the rest keep the search to milliseconds.
+            patches.sort(key=lambda patch: (patch.instructions + 40) / patch.terms)
+            for patch in patches[:10] + patches[10::3]:
+                for groups, (y, x) in self._blocks(patch, planes):
+                    for channels in stagings:
+                        placed = patch._replace(y=y, x=x)
+                        if tiling := self._tiling(placed, planes, channels, groups):
+                            yield tiling
+                            if tiling.resident > 2:
+                                break
+
+    def _blocks(self, patch: Patch, planes: int) -> Iterator[tuple[int, tuple[Slide, Slide]]]:
+        """Groups of threads along filters, and the threads of each along y and x."""
+        least = ceil_div(self.source.lanes(planes, patch.x.step), planes)
+        wanted = ceil_div(self.filters, patch.filters)
+        for groups in powers_of_two(wanted, 256 // planes // least)[-3:]:
+            sizes = self.extents[-2:]
+            for grid in thread_grids(patch.y, patch.x, sizes, planes * groups, least, whole=True):
+                yield groups, grid
+
+    def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
+        card, sums, y, x = self.card, self.step.sums, patch.y, patch.x
+        filters = groups * patch.filters
+        threads = round_up(planes * y.threads * x.threads * groups, 32)
+        source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
+        word = gcd(16 // sums.itemsize, 0 if patch.chunk == x.taps else patch.chunk)
+        box = Box(planes, filters * channels, y.taps, x.taps) if self.weighted else Box(1, 1, 1, 1)
+        weights = stage(Access(sums.itemsize), box, word, threads)
+        result = stage(self.result, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
+        shared = max(source.nbytes + weights.nbytes, result.layout.cells * self.result_size + 16)
+        if shared > card.shared_per_block or threads * patch.registers > 65536:
+            return None
+
+        near = ceil_div(self.problem.groups, planes) if self.source.by_cell else 1
+        tiles = *self.extents[:-2], *map(ceil_div, self.extents[-2:], (y.tile, x.tile))
+        grid = ceil_div(self.filters, filters), near, *tiles, ceil_div(self.planes, planes * near)
+        run = planes * self.filters * prod(self.extents)
+        run_copy = gcd(self.run_copy, run) if self.run_copy and grid[0] * prod(tiles) == 1 else 0
+        outputs = patch.filters * y.outputs * x.outputs
+        if run_copy and result.layout.copy.x * self.result.itemsize < 16:
+            storing, written = (
+                2 * outputs + 6 * run / run_copy / threads,
+                run * self.result.itemsize,
+            )
+        else:
+            run_copy, storing, written = 0, result.instructions, result.traffic
+
+        rounds = self.channels // channels * self.outer_visits
+        staging = source.instructions * (2 if self.step.op in ("route", "spread") else 1)
+        each_round = staging + self.weighted * weights.instructions + channels * patch.instructions
+        words = rounds * channels * patch.shared_words + outputs * self.result_size / 2
+        traffic = rounds * (source.traffic + self.weighted * weights.traffic) + written
+        issue = threads * (120 + rounds * each_round + 3 * outputs + storing) / card.issue_rate
+        resident = card.resident_blocks(threads, patch.registers, shared)
+        seconds = card.seconds(
+            blocks=prod(grid),
+            threads=threads,
+            resident=resident,
+            clocks=overlapped(
+                max(issue, threads * rounds * channels * patch.terms / card.fma_rate(sums)),
+                threads * words / 32 + rounds * source.nbytes / 64,
+                traffic / L2_BYTES_PER_CLOCK,
+            ),
+            waits=0.5 + rounds * source.waits,
+            nbytes=self.nbytes,
+        )
+        staged = source, weights, result
+        return Tiling(seconds, patch, *staged, run_copy, threads, resident, shared, grid)
+
+
+def _run_copy(tensor: Tensor) -> int:
+    """The cells in one store if the array is dense and in order, or else 0."""
+    steps = (
+        step * (size > 1)
+        for step, size in zip(dense_strides(tensor.shape), tensor.shape, strict=True)
+    )
+    flat = tensor.reshaped((tensor.size,)) if tensor.steps == tuple(steps) else None
+    return flat.vector(0) if flat else 0
+
+
+def _chunk(x: Slide, each_tap: float, itemsize: int) -> int:
+    """The most taps to unroll along x, or 0. A chunk must move the window by whole threads."""
+    unit = x.outputs * x.stride // gcd(x.outputs * x.stride, x.dilation)
+    for taps in (x.taps, *range(min(x.taps, 32) // unit * unit, 0, -unit)):
+        used = min(x.window(taps), taps * x.outputs) * itemsize // 4
+        if max(used, x.window(taps) / 4) <= _WINDOW_WORDS and taps * each_tap <= _UNROLLED:
+            return taps
+    return 0
