@@ -15,6 +15,7 @@ from math import prod
 import pytest
 
 from . import reference
+from .cards import erratic, narrow, planning_for
 from .case import FUNCTIONS, Case, whole_numbers
 from .checking import check_case, noting
 from .devices import using
@@ -162,8 +163,9 @@ def check_or_refuse(case, device, seed=0):
 
 
 def run_round(seed, device):
-    with noting(f"in the round with seed {seed}"):
-        cases = random_cases(random.Random(seed))
+    rng = random.Random(seed)
+    cases, card = random_cases(rng), rng.choice([lambda card: card, narrow, erratic(seed)])
+    with noting(f"in the round with seed {seed}"), planning_for(card):
         return [name for case in cases for name in ("cases", *check_or_refuse(case, device, seed))]
 
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 import gpuconv
+from gpuconv.cuda import algorithms
 
 from . import reference
 
@@ -155,6 +156,11 @@ class Case:
     def explain(self, operands, **common):
         function, arguments, keywords = self.call(operands, **common)
         return gpuconv.explain(function, *arguments, **keywords)
+
+    def programs(self, card):
+        """The launches of each GPU algorithm that can run this case, for dense operands."""
+        problem = self.explain(self.operands(whole_numbers), device="cpu").problem
+        return algorithms.dense_programs(problem, card)
 
     def run(self, operands, **common):
         """The library's results, on the host."""

@@ -10,6 +10,7 @@ NUMPY = pytest.param("numpy")
 SIMULATOR = pytest.param("simulator")
 SLOW_SIMULATOR = pytest.param("simulator", marks=pytest.mark.slow)
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+SLOW_GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.slow])
 EVERYWHERE = (NUMPY, SIMULATOR, GPU)
 
 
@@ -26,11 +27,12 @@ def on(*devices):
     return pytest.mark.parametrize("device", devices, indirect=True)
 
 
-def on_each_device(name, values, quick=lambda value: False):
-    """Run a test for each value on every device. On the simulator it is slow unless `quick`."""
+def on_each_device(name, values, quick=lambda value: False, numpy=True):
+    """Run a test for each value on every device. Compiling makes it slow, unless it is `quick`."""
     parameters = [
         pytest.param(*device.values, value, marks=device.marks, id=f"{device.values[0]}-{value}")
         for value in values
-        for device in (NUMPY, SIMULATOR if quick(value) else SLOW_SIMULATOR, GPU)
+        for device in (EVERYWHERE if quick(value) else (NUMPY, SLOW_SIMULATOR, SLOW_GPU))
+        if numpy or device is not NUMPY
     ]
     return pytest.mark.parametrize(("device", name), parameters, indirect=["device"])

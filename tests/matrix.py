@@ -92,7 +92,7 @@ conv("depthwise_planes", (5, 13, 7, 7), (13, 1, 3, 3), groups=13, padding=1, qui
 conv("depthwise_tiles", (1, 2, 100, 272), (2, 1, 3, 3), groups=2, padding=1, quick="y")
 conv("depthwise_strided", (2, 5, 57, 70), (5, 1, 3, 3), groups=5, stride=2, padding=1, quick="x")
 conv("depthwise_7x7", (3, 6, 14, 28), (6, 1, 7, 7), groups=6, padding=3, bias=True)
-conv("depthwise_31x31", (1, 2, 33, 40), (2, 1, 31, 31), groups=2, padding=15)
+conv("depthwise_31x31", (1, 2, 14, 16), (2, 1, 31, 31), groups=2, padding=15)
 conv("depthwise_last", (2, 40, 19, 21), (40, 1, 3, 3), groups=40, padding=1, quick="yw", **LAST,
      **FUSED)
 conv("depthwise_last_odd", (2, 13, 18, 23), (13, 1, 5, 5), groups=13, stride=2, **LAST,
@@ -114,23 +114,26 @@ conv("depthwise_reproducible", (3, 4, 30, 33), (4, 1, 3, 5), "float16", groups=4
 conv("small_groups", (2, 24, 14, 14), (24, 4, 3, 3), groups=6, padding=1, bias=True)
 conv("small_groups_last", (1, 32, 15, 17), (32, 8, 3, 3), "float16", groups=4, stride=2, **LAST)
 
-# One-channel filters.
+# One-channel filters. A GEMM wastes most of its tile on these, which the simulator pays for, so
+# the largest are "reproducible", which no GEMM accepts.
 conv("filter_reflect", (1, 1, 101, 263), (1, 1, 4, 5), quick="yx", **padded("same", "reflect"))
-conv("filter_31x33", (1, 1, 45, 70), (1, 1, 31, 33), **padded("same", "symmetric"))
+conv("filter_31x33", (1, 1, 11, 20), (1, 1, 31, 33), **padded("same", "symmetric"))
+conv("filter_31x33_tiles", (1, 1, 70, 140), (1, 1, 31, 33), padding=3, **REPRODUCIBLE)
 conv("filter_row", (1, 1, 20, 300), (1, 1, 1, 41), **padded("same", "replicate"))
 conv("filter_column", (1, 1, 150, 36), (1, 1, 35, 1), **padded("same", "circular"))
-conv("filter_1d", (1, 1, 9001), (1, 1, 301), padding="full", quick="y")
-conv("filter_1d_decimating", (2, 1, 6000), (1, 1, 127), "float64", stride=5, padding="same")
-conv("filter_3d", (1, 1, 13, 20, 37), (1, 1, 5, 4, 7), **padded("same", "reflect"))
+conv("filter_1d", (1, 1, 700), (1, 1, 201), padding="full")
+conv("filter_1d_tiles", (1, 1, 9001), (1, 1, 301), padding="full", quick="y", **REPRODUCIBLE)
+conv("filter_1d_decimating", (2, 1, 3000), (1, 1, 127), "float64", stride=5, padding="same")
+conv("filter_3d", (1, 1, 6, 11, 37), (1, 1, 5, 4, 7), **padded("same", "reflect"))
 conv("filter_cropped", (1, 1, 60, 80), (1, 1, 3, 3), **padded([(-7, 9), (5, -13)], "circular"))
 conv("filter_wide_padding", (2, 1, 3, 5), (1, 1, 9, 13), **padded([(11, 7), (8, 21)], "reflect"))
 conv("filter_one_cell", (2, 2, 1, 2), (2, 2, 3, 6), **padded("full", "symmetric"))
 conv("filter_only_padding", (1, 2, 5, 6), (3, 2, 2, 2), stride=3, padding=7, bias=True)
 conv("filter_sparse", (1, 1, 70, 90), (1, 1, 2, 3), stride=(5, 7), dilation=(3, 14))
-conv("filter_fast", (1, 1, 48, 61), (1, 1, 21, 18), quick="y", **padded("same", "reflect"), **FAST)
-conv("filter_fast_1d", (2, 3, 2000), (6, 1, 257), "float64", groups=3, padding="causal", **FAST,
+conv("filter_fast", (1, 1, 24, 31), (1, 1, 13, 12), quick="y", **padded("same", "reflect"), **FAST)
+conv("filter_fast_1d", (1, 2, 900), (4, 1, 129), "float64", groups=2, padding="causal", **FAST,
      **FUSED)
-conv("filter_fast_3d", (1, 2, 12, 14, 17), (2, 2, 7, 6, 5), stride=(1, 2, 1), dilation=(1, 1, 2),
+conv("filter_fast_3d", (1, 2, 7, 10, 13), (2, 2, 7, 6, 5), stride=(1, 2, 1), dilation=(1, 1, 2),
      padding=3, **FAST, **LAST)
 
 # High ranks, and batch axes.

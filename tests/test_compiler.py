@@ -3,37 +3,26 @@
 import re
 import shutil
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import pytest
 
-from gpuconv.cuda import algorithms, compiler
+from gpuconv.cuda import compiler
 from gpuconv.cuda.card import REFERENCE_CARDS
 
-from .case import whole_numbers
-from .matrix import BY_NAME, CASES
+from .cards import narrow
+from .matrix import BY_NAME, CASES, select
 from .processes import finish, run_python, start_python
 from .simulator.gpu import SourceKernel
 
-PARTS = 8
+PARTS = 16
 _COMPLAINT = re.compile(r"warning|error|remark|\bC7\d{3}\b|Performance Loss", re.IGNORECASE)
 
 
-def _programs(case, arch):
-    problem = case.explain(case.operands(whole_numbers), device="cpu").problem
-    return algorithms.dense_programs(problem, REFERENCE_CARDS[arch])
-
-
-@cache
-def _kernels(arch):
-    """Each kernel that some algorithm launches for the matrix, with the first such algorithm."""
-    kernels = {}
-    for case in CASES:
-        for name, program in _programs(case, arch).items():
-            for launch in program.launches:
-                kernels.setdefault(launch.kernel, name)
-    return kernels
+def _kernels(cases, card):
+    """The distinct kernels that any algorithm launches for these cases."""
+    programs = (program for case in cases for program in case.programs(card).values())
+    return list(dict.fromkeys(step.kernel for program in programs for step in program.launches))
 
 
 def _check_compiles(kernels):
@@ -45,17 +34,23 @@ def _check_compiles(kernels):
 
 
 @pytest.mark.parametrize("arch", REFERENCE_CARDS)
-def test_one_kernel_of_each_file_compiles(arch):
-    firsts = {kernel.name: kernel for kernel in reversed(_kernels(arch))}
-    assert firsts.keys() == {path.stem for path in compiler.SOURCES.glob("*.cu")}
-    _check_compiles(firsts.values())
+def test_each_file_and_each_core_compiles(arch):
+    cases = select(
+        *("conv-dense_float16", "conv_grad_input-filter_reflect", "max_pool-overlapping"),
+        "conv_grad_weight-depthwise_planes",
+    )
+    kernels = _kernels(cases[::-1], REFERENCE_CARDS[arch])
+    chosen = {(kernel.name, dict(kernel.constants).get("CORE")): kernel for kernel in kernels}
+    assert {name for name, _ in chosen} == {path.stem for path in compiler.SOURCES.glob("*.cu")}
+    _check_compiles(chosen.values())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("arch", REFERENCE_CARDS)
-def test_every_kernel_compiles(arch, part):
-    _check_compiles(list(_kernels(arch))[part::PARTS])
+def test_the_kernels_of_the_matrix_compile(part):
+    """Architectures and tile sizes take turns: all of them for every case would take an hour."""
+    card = list(REFERENCE_CARDS.values())[part % 4]
+    _check_compiles(_kernels(CASES[part::PARTS], narrow(card) if part // 4 % 2 else card))
 
 
 def _kernel(body="", **constants):
@@ -86,7 +81,7 @@ def test_a_cubin_is_built_once(cache_folder, monkeypatch):
 
 
 def test_whatever_changes_a_cubin_changes_its_place(cache_folder, monkeypatch):
-    kernel = _programs(BY_NAME["conv-dense"], "sm_80")["direct"].launches[0].kernel
+    kernel = BY_NAME["conv-dense"].programs(REFERENCE_CARDS["sm_80"])["direct"].launches[0].kernel
     variants = [
         kernel,
         replace(kernel, target="sm_90"),

@@ -21,9 +21,11 @@ def gpu(device):
 
 def launch(gpu, parameters, body, *arguments, blocks=1, shared=0, contract=True):
     """Run one thread a block, built and loaded as the shipped kernels are."""
-    source = (
-        f'#include "config.cuh"\nextern "C" __global__ void test_kernel({parameters}) {{{body}}}'
-    )
+    source = f"""
+        #include "config.cuh"
+        struct Words {{ int x, y, z; }};
+        extern "C" __global__ void __launch_bounds__(1) test_kernel({parameters}) {{{body}}}
+    """
     constants = ("THREADS", 1), ("SHARED_BYTES", shared)
     kernel = SourceKernel("test", constants, f"sm_{gpu.card().arch}", contract, source)
     gpu.function(kernel)((blocks,), (1,), arguments, shared_mem=shared)
@@ -35,7 +37,7 @@ def test_an_int_travels_as_a_pointer_and_a_record_as_its_bytes(gpu, xp):
     record = np.uint32([5, 6, 7]).view([("words", np.uint32, (3,))])
     launch(
         gpu,
-        "int* out, const int* absent, int3 words",
+        "int* out, const int* absent, Words words",
         "out[0] = words.x; out[1] = words.y; out[2] = words.z; out[3] = absent == nullptr;",
         *(out.data.ptr, 0, record),
     )

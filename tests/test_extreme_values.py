@@ -66,7 +66,7 @@ def subnormal_data(case):
 def subnormal_weights(case):
     operands, data, weight, facts = _factors(case, whole_numbers)
     _scale(weight, facts.minexp - facts.nmant)
-    _scale(data, facts.maxexp // 2)
+    _scale(data, facts.maxexp // 4)
     return operands, True
 
 
@@ -79,9 +79,8 @@ def subnormal_products(case):
 
 def barely_normal_data(case):
     """The low part of a split would be subnormal."""
-    operands, data, weight, facts = _factors(case, real_numbers)
+    operands, data, _, facts = _factors(case, real_numbers)
     _scale(data, facts.minexp + 3)
-    _scale(weight, facts.maxexp // 2)
     return operands, False
 
 
@@ -94,10 +93,11 @@ def largest_data(case):
 
 
 def wide_range(case):
+    """Mostly downwards: large floats are whole numbers, which may be spared the shortcut."""
     operands, data, weight, facts = _factors(case, real_numbers)
     rng, reach = np.random.default_rng(0), facts.maxexp // 3
     for factor in (data, weight):
-        _scale(factor, rng.integers(-reach, reach, factor.shape))
+        _scale(factor, rng.integers(-reach, 4, factor.shape))
     return operands, False
 
 

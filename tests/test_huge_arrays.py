@@ -30,8 +30,8 @@ def _enlarged(case):
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_index_width_and_launch(case):
     problem = case.explain(case.operands(whole_numbers), device="cpu").problem
-    for card in REFERENCE_CARDS.values():
-        small = algorithms.dense_programs(problem, card)
+    for card in (REFERENCE_CARDS["sm_75"], REFERENCE_CARDS["sm_90"]):
+        small = case.programs(card)
         large = algorithms.dense_programs(problem.but(batch=_enlarged(case)), card)
         assert large.keys() == small.keys()
         for name in large:

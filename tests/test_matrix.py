@@ -6,18 +6,67 @@ To run a part: ``pytest tests/test_matrix.py -k "test_case and simulator and con
 
 import pytest
 
+from gpuconv import cpu
+from gpuconv.cuda import algorithms
+from gpuconv.cuda.card import REFERENCE_CARDS
+
+from .cards import erratic, narrow, planning_for
+from .case import whole_numbers
 from .checking import check_case
-from .devices import on_each_device
-from .matrix import CASES
+from .devices import on, on_each_device
+from .matrix import CASES, select
+
+QUICK = [case for case in CASES if case.quick]
+
+
+@pytest.fixture
+def check(device, only):
+    def check(case):
+        if not check_case(case, device, only):
+            pytest.skip(f"{only} cannot run this case")
+
+    return check
 
 
 @on_each_device("case", CASES, quick=lambda case: case.quick)
-def test_case(device, case, only):
-    if not check_case(case, device, only):
-        pytest.skip(f"{only} cannot run this case")
+def test_case(check, case):
+    check(case)
 
 
 @on_each_device("case", [case for case in CASES if case.precision == "full"][::2])
-def test_reproducible(device, case, only):
-    if not check_case(case.but(precision="reproducible"), device, only):
-        pytest.skip(f"{only} cannot run this case")
+def test_reproducible(check, case):
+    check(case.but(precision="reproducible"))
+
+
+# Layers give three cases or two, so steps of seven vary the function too.
+@on_each_device("case", QUICK + [case for case in CASES[::7] if not case.quick], numpy=False)
+def test_tiles_of_large_problems(check, case):
+    with planning_for(narrow):
+        check(case)
+
+
+@on_each_device("case", CASES[3::7], numpy=False)
+def test_tiles_that_the_model_would_pass_over(check, case):
+    with planning_for(erratic(0)):
+        check(case)
+
+
+@pytest.mark.slow
+@on("simulator:sm_75", "simulator:sm_80", "simulator:sm_120")
+@pytest.mark.parametrize(
+    "case",
+    select(
+        *("dense", "dense_float16", "conv_grad_input-dense_bfloat16", "conv-dense_float64"),
+        *("conv-dense_fast", "depthwise_last", "conv-filter_31x33", "max_pool-overlapping"),
+    ),
+    ids=str,
+)
+def test_other_architectures(check, case):
+    check(case)
+
+
+def test_every_algorithm_gets_a_quick_case():
+    card = REFERENCE_CARDS["sm_90"]
+    assert {name for case in QUICK for name in case.programs(card)} == set(algorithms.ALGORITHMS)
+    plans = [case.explain(case.operands(whole_numbers), device="cpu") for case in CASES]
+    assert {name for plan in plans for name in plan.candidates} == set(cpu.ALGORITHMS)
