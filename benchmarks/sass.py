@@ -63,7 +63,7 @@ def parse(listing):
     return instructions, [range(start, end) for start, end in ends.items() if end > start + 1]
 
 
-def main_loop(instructions, loops):
+def main_loop(instructions, loops, pooling=False):
     """The loop that does most of the kernel's own kind of work, and whether there is one.
 
     Work belongs to the innermost loop around it. Where straight-line code outside every loop holds
@@ -71,7 +71,9 @@ def main_loop(instructions, loops):
     with the loads that lead up to it, stands in.
     """
     present = {instruction.opcode for instruction in instructions}
-    kind = next((k for k in (TENSOR, FMA, _OTHER_ARITHMETIC) if k & present), _MEMORY)
+    # An average's only multiply-adds are those of its final division.
+    kinds = (_OTHER_ARITHMETIC,) if pooling else (TENSOR, FMA, _OTHER_ARITHMETIC)
+    kind = next((k for k in kinds if k & present), _MEMORY)
     work = {}
     for index, instruction in enumerate(instructions):
         if instruction.opcode in kind:
@@ -135,5 +137,6 @@ def inspect(kernel):
         for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
     )
     length = sum(instruction.opcode != "NOP" for instruction in instructions)
-    loop = main_loop(instructions, loops)
+    pooling = dict(kernel.constants).get("OP", "Op::convolve") != "Op::convolve"
+    loop = main_loop(instructions, loops, pooling)
     return Compiled(seconds, registers, spilled, warnings(log), length, *loop)

@@ -119,6 +119,7 @@ struct Block {
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
       const Index position = row.position[a] + term.position[a];
+      if (!(PADDED_AXES >> a & 1)) continue;
       if constexpr (MODE == Mode::zeros) {
         real &= is_inside(position, p.size[a]);
       } else {

@@ -299,7 +299,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       stage_source(shared.in.source, source, winners, p, tile, channel, outer);
       if (WEIGHTED) stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap);
       finish_staging();
-#pragma unroll 1
+      constexpr int UNROLL = UNROLL_ROWS && sizeof(Patch) * Y.taps * X.taps < 1024 ? 2 : 1;
+#pragma unroll UNROLL
       for (int c = 0; c < CHANNELS; ++c) {
         patch.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
                           my_weights + place<WEIGHTS>(0, c, 0, 0), window.number(outer.tap));

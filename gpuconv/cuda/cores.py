@@ -49,7 +49,12 @@ class Core(NamedTuple):
 
 _SMALL = Shape(64, 64, 32, 32, 128), Shape(128, 32, 32, 32, 128)
 _ROOMY = tuple(shape._replace(registers=168) for shape in _SMALL)
-_FMA = Shape(128, 128, 32, 64, 255), Shape(128, 64, 32, 64, 255), *_ROOMY
+_FMA = (
+    Shape(128, 128, 32, 64, 255),
+    Shape(128, 64, 32, 64, 255),
+    Shape(64, 64, 32, 64, 255),
+    _ROOMY[1],
+)
 _WIDE_CELLS = Shape(128, 64, 32, 32, 255), *_ROOMY
 _MMA = (
     Shape(128, 128, 64, 64, 255),

@@ -145,6 +145,7 @@ def _launch(
             "WARP_COLUMNS": plan.shape.warp_columns,
             "STAGES": plan.stages,
             "INTERLEAVE": gemm.interleave,
+            "PADDED_AXES": sum(padded << axis for axis, padded in enumerate(gemm.padded())),
             "PHASES": len(table),
             "FILTERS_ADJACENT": filters_adjacent,
             "RESULT_COPY": width,

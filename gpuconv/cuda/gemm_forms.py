@@ -129,6 +129,12 @@ class Gemm(NamedTuple):
         problem = self.problem
         return (problem.channels if problem.transposed else problem.filters) * self.interleave
 
+    def padded(self) -> list[bool]:
+        """Along which axes a term may miss the source, in any phase."""
+        if self.problem.transposed:
+            return [any(phase.axis.padded for phase in a.phases()) for a in self.problem.axes]
+        return [axis.padded for axis in self.problem.axes]
+
     def phases(self) -> list[list[Phase]]:
         """For each axis. A phase with no taps still writes its cells."""
         axes = self.problem.axes

@@ -126,7 +126,7 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
     word, copy = access.widths(extent.plane, step)
     extent = extent._replace(x=round_up(extent.x, word))
     phases = step // word
-    pitches = _pitches(extent, word, phases, copy.plane > 1, size)
+    pitches = _pitches(extent, word, phases, copy.plane > 1, access)
 
     counts = [ceil_div(cells, width) for cells, width in zip(extent, copy, strict=True)]
     width = prod(copy) * size
@@ -148,31 +148,36 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
     )
 
 
-def _pitches(extent: Box, word: int, phases: int, by_plane: bool, size: int) -> tuple[int, ...]:
+def _pitches(
+    extent: Box, word: int, phases: int, by_plane: bool, access: Access
+) -> tuple[int, ...]:
     """The pitches and the size of a `Layout`, padded so that no access has a bank conflict."""
     unit = extent.plane if by_plane else word  # What one thread after another takes along x.
-    banks = max(1, min(32, 128 // (unit * size)))
+    banks = max(1, min(32, 128 // (unit * access.itemsize)))
 
     def padded(units: int, ways: int) -> int:
-        return units + (_stagger(ways, banks) - units) % banks * (ways > 1)
+        return units + min((pitch - units) % banks for pitch in _staggers(ways, banks))
 
     row = ceil_div(extent.x, word * phases)
     phase = padded(extent.y * row, phases)
     plane = 0 if by_plane else padded(phases * phase, min(extent.plane, banks))
-    channel = (plane * extent.plane or phases * phase) + (extent.channel > 1)
+    channel = plane * extent.plane or phases * phase
+    if extent.channel > 1:  # Copies go from channel to channel either at once or after the rows.
+        channel += ((1 if access.by_cell else extent.y * row) - channel) % banks
     return plane * unit or 1, *(
         n * unit for n in (channel, phase, row, 1, channel * extent.channel)
     )
 
 
 @cache
-def _stagger(ways: int, banks: int) -> int:
-    """The pitch, modulo the banks, for lanes that take turns among some runs of units."""
+def _staggers(ways: int, banks: int) -> list[int]:
+    """The best pitches, modulo the banks, for lanes that take turns among some runs of units."""
 
     def used(pitch: int) -> int:
         return len({(lane % ways * pitch + lane // ways) % banks for lane in range(banks)})
 
-    return max(range(banks), key=used)
+    most = max(map(used, range(banks)))
+    return [pitch for pitch in range(banks) if used(pitch) == most]
 
 
 def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -> Box:

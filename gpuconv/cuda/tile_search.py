@@ -104,7 +104,7 @@ class Search:
             weight_loads *= 1 if unrolled else ry
             conversions = lines * cells * (self.source.itemsize < sums)
             looping = 0 if unrolled else lines * (4 + 5 * y.outputs * (y.outputs > 1))
-            kept = min(64, chunk * (filters * y.taps if unrolled and ry > 1 else 2))
+            kept = self.weighted * min(64, chunk * (filters * y.taps if unrolled and ry > 1 else 2))
             yield Patch(
                 y,
                 x,
@@ -112,7 +112,7 @@ class Search:
                 filters,
                 chunk,
                 unrolled,
-                registers=32 + state + (cells + self.weighted * kept) * sums // 4,
+                registers=32 + state + (cells * max(sums, self.source.itemsize) + kept * sums) // 4,
                 terms=filters * ry * rx * x.taps * y.taps,
                 instructions=combining + loads + weight_loads + conversions + looping,
                 shared_words=loads * max(1, word * self.source.itemsize / 4)
