@@ -5,6 +5,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise, product
+from math import prod
 from typing import Any
 
 import dask.array as da
@@ -13,23 +14,59 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from ._adapters import device_of, module_of
-from ._halos import Block, blocks
+from ._halos import Block, Piece, blocks
 from .arguments import Pairs
 from .dtypes import DType
 from .geometry import Axis, PaddingMode, as_slice
 from .problem import Problem, Shape
 
 Index = tuple[slice, ...]
+Key = tuple[Any, ...]
 
 
-def _cut(index: Index, chunk: Any) -> Any:
-    """A copy, so that a halo neither keeps its chunk in memory nor takes it to another worker."""
-    return chunk[index].copy()
+def _cut(indices: Sequence[Index], chunk: Any) -> tuple[Any, ...]:
+    """Copies, so that halos neither keep their chunk in memory nor take it to another worker."""
+    return tuple(chunk[index].copy() for index in indices)
 
 
-def _compute(function: Callable[..., Any], lengths: Sequence[Shape], *arrays: Any) -> Any:
+class _Halos:
+    """One task for each chunk cuts all that other blocks need of it.
+
+    A task for each piece would make 27 a chunk in a volume, and the scheduler the bottleneck.
+    """
+
+    def __init__(self, x: Any, name: str) -> None:
+        self._x, self._name = x, name
+        self._cuts: dict[Shape, dict[tuple[range, ...], int]] = {}
+
+    def locate(self, piece: Sequence[Piece]) -> tuple[Key, Index | int]:
+        """The task whose result holds a piece, and the piece's index in that result."""
+        chunk, cells, _ = zip(*piece, strict=True)
+        sizes = (along[number] for along, number in zip(self._x.chunks, chunk, strict=True))
+        if 2 * prod(map(len, cells)) >= prod(sizes):
+            return (self._x.name, *chunk), tuple(map(as_slice, cells))
+        cuts = self._cuts.setdefault(chunk, {})
+        return (self._name, *chunk), cuts.setdefault(cells, len(cuts))
+
+    def tasks(self) -> dict[Key, Any]:
+        return {
+            (self._name, *chunk): (
+                partial(_cut, [tuple(map(as_slice, cells)) for cells in cuts]),
+                (self._x.name, *chunk),
+            )
+            for chunk, cuts in self._cuts.items()
+        }
+
+
+def _compute(
+    function: Callable[..., Any],
+    lengths: Sequence[Shape],
+    indices: Sequence[Index | int],
+    sources: Sequence[Any],
+    *parameters: Any,
+) -> Any:
     """Join the pieces, which have these lengths along each axis, and run the core on the block."""
-    pieces, *parameters = arrays
+    pieces = [source[index] for source, index in zip(sources, indices, strict=True)]
     block = pieces[0]
     shape = tuple(map(sum, lengths))
     if block.shape != shape:
@@ -78,21 +115,17 @@ class Grid:
         `options` is whatever else decides the result. Each parameter has one chunk.
         """
         x, token = self._x, tokenize(label, self._x, self._problem, options, *parameters)
-        name, halo = f"{label}-{token}", f"halo-{token}"
+        name, halos = f"{label}-{token}", _Halos(x, f"halo-{token}")
         keys = [(parameter.name, *[0] * parameter.ndim) for parameter in parameters]
         layer: dict[Any, Any] = {}
         for numbered in product(*map(enumerate, self._blocks)):
             position, block = zip(*numbered, strict=True)
-            sources = []
-            for number, piece in enumerate(product(*(along.pieces for along in block))):
-                source = (x.name, *(along.chunk for along in piece))
-                if any(p.cells != range(c[p.chunk]) for p, c in zip(piece, x.chunks, strict=True)):
-                    index = tuple(as_slice(along.cells) for along in piece)
-                    layer[halo, *position, number] = partial(_cut, index), source
-                    source = (halo, *position, number)
-                sources.append(source)
+            pieces = product(*(along.pieces for along in block))
+            sources, indices = zip(*map(halos.locate, pieces), strict=True)
             lengths = [tuple(piece.length for piece in along.pieces) for along in block]
-            layer[name, *position] = partial(_compute, task(block), lengths), sources, *keys
+            compute = partial(_compute, task(block), lengths, indices)
+            layer[name, *position] = compute, list(sources), *keys
+        layer |= halos.tasks()
 
         chunks = [tuple(len(block.outputs) for block in along) for along in self._blocks]
         if self.channel >= 0:

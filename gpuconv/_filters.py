@@ -1,6 +1,7 @@
 """What `gpuconv.signal` and `gpuconv.ndimage` share: one kernel over every axis of one array."""
 
 from collections.abc import Sequence
+from math import log2, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,17 @@ from .arrays import same_file
 from .convolution import conv, conv_transpose
 from .dtypes import FLOAT32, FLOAT64, INT64, DType, is_whole, real_dtype, result_dtype, sum_dtype
 from .geometry import PaddingMode
-from .problem import Precision
+from .problem import Precision, Shape
 
 _NEARLY_WHOLE = 2.0**-30
 """More than the rounding error of a float64 sum over 16-bit data, and far less than one."""
+
+_FFT_BITS = 42
+"""A float64 FFT convolution errs by at most about ``13 * log2(cells) * 2**-53`` times the product
+of its operands' norms. With that product below 2**42, the error is less than a half."""
+
+_FFT_TAPS = 256
+"""Smaller kernels gain nothing from an FFT of whole numbers (an estimate)."""
 
 
 class Border(NamedTuple):
@@ -113,7 +121,7 @@ def _float_sums(
             out[...] = _around_holes(x, kernel, border, out.shape)
 
 
-def _around_holes(x: Any, kernel: Any, border: Border, shape: tuple[int, ...]) -> Any:
+def _around_holes(x: Any, kernel: Any, border: Border, shape: Shape) -> Any:
     """Sum the finite cells, then count the others that lie under taps that are not zero."""
     xp = module_of(x)
     if "c" in (x.dtype.kind, kernel.dtype.kind):
@@ -149,31 +157,47 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 def _whole_sums(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
-    """Exact sums, in the narrowest dtype that holds every partial sum."""
+    """Exact sums, through floats wherever those are exact, since the core is quickest on them."""
     xp, border = module_of(x), border._replace(fill=int(border.fill.real))
     ends = _limits(x.dtype) if x.itemsize <= 2 or not x.size else (int(x.min()), int(x.max()))
-    largest = max(abs(value) for value in (*ends, border.fill))
+    largest = max(abs(value) for value in (*ends, border.fill, 1))
     bound = largest * float(abs(kernel.astype(FLOAT64)).sum())
-    dtype: DType = FLOAT32 if bound < 2**24 and x.itemsize <= 2 else FLOAT64
-    if bound >= 2**53 or precision == "fast":  # Under "fast" only integers stay exact.
-        dtype = INT64
-    low, high = _limits(out.dtype)
-    if out.dtype.kind != "b" and low <= -2 * bound and 2 * bound <= high:
-        return _slide(x, kernel.astype(dtype), border, out, precision)
-
-    sums = xp.empty(out.shape, dtype)
-    if bound < 2**62:
-        _slide(x, kernel.astype(dtype), border, sums, precision)
-        return _truncate(sums, out)
-    # The sums are right modulo 2**64. An estimate in floats shows whether that is all.
-    estimate = xp.empty(out.shape, FLOAT64)
-    _slide(x, kernel.astype(FLOAT64), border, estimate)
-    wrapped = border._replace(fill=(int(border.fill.real) + 2**63) % 2**64 - 2**63)
-    _slide(x.astype(INT64), kernel.astype(INT64), wrapped, sums)
-    sums = sums.view(np.uint64) if out.dtype.kind == "u" else sums
-    if bound * kernel.size > 2**112 or float(abs(estimate - sums).max()) > 2**62:
-        raise _misfit(estimate.min().item(), estimate.max().item(), out.dtype)
+    digits = int(_FFT_BITS - log2(largest * sqrt(max(x.size, kernel.size) * kernel.size)))
+    if bound >= 2**62:
+        sums = _wrapped_sums(x, kernel, border, out, bound)
+    elif precision == "fast" and kernel.size > _FFT_TAPS and digits > 0:
+        sums = _sums_by_digits(x, kernel.astype(INT64), border, out.shape, digits)
+    else:
+        dtype: DType = FLOAT32 if bound < 2**24 and x.itemsize <= 2 else FLOAT64
+        kernel = kernel.astype(dtype if bound < 2**53 else INT64)
+        sums = xp.empty(out.shape, kernel.dtype)
+        _slide(x, kernel, border, sums)
     _truncate(sums, out)
+
+
+def _sums_by_digits(x: Any, kernel: Any, border: Border, shape: Shape, bits: int) -> Any:
+    """Take so few bits of the kernel at a time that rounding undoes the error of an FFT."""
+    xp, signs, sizes = module_of(x), np.sign(kernel), abs(kernel)
+    sums, term = xp.zeros(shape, INT64), xp.empty(shape, INT64)
+    for shift in range(0, int(sizes.max()).bit_length(), bits):
+        digit = signs * ((sizes >> shift) % (1 << bits))
+        _slide(x, digit.astype(FLOAT64), border, term, "fast")
+        term <<= shift
+        sums += term
+    return sums
+
+
+def _wrapped_sums(x: Any, kernel: Any, border: Border, out: Any, bound: float) -> Any:
+    """Sums modulo 2**64, once an estimate in floats has shown that they did not wrap."""
+    sums, estimate = (module_of(x).empty(out.shape, dtype) for dtype in (INT64, FLOAT64))
+    _slide(x, kernel.astype(FLOAT64), border, estimate)
+    signed = border._replace(fill=(int(border.fill.real) + 2**63) % 2**64 - 2**63)
+    _slide(x.astype(INT64), kernel.astype(INT64), signed, sums)
+    sums = sums.view(np.uint64) if out.dtype.kind == "u" else sums
+    too_rough = bound * kernel.size > 2**112  # The estimate's own error could hide a wrap.
+    if too_rough or float(abs(estimate - sums).max()) > 2**62:
+        raise _misfit(estimate.min().item(), estimate.max().item(), out.dtype)
+    return sums
 
 
 def _misfit(least: float, most: float, dtype: DType) -> DoesNotFit:

@@ -32,10 +32,6 @@ class Block(NamedTuple):
     start: int
     """The position of the first piece in the whole axis."""
 
-    @property
-    def size(self) -> int:
-        return sum(piece.length for piece in self.pieces)
-
 
 def blocks(axis: Axis, chunks: Sequence[int], mode: PaddingMode = "zeros") -> list[Block]:
     """One block for each chunk that holds the centre of a window."""

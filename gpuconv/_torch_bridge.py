@@ -1,5 +1,6 @@
 """A core function as a PyTorch operator: torch allocates the result and the core fills it."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -115,8 +116,8 @@ def operator(
     registered = getattr(torch.ops.gpuconv, name).default
 
     # A registered gradient serves neither `torch.func` nor forward mode, which would silently give
-    # zeros. A `Function` with a `jvp` serves both, but the compiler cannot trace one.
-    class Eager(torch.autograd.Function):
+    # zeros. A `Function` with a `jvp` serves both.
+    class Differentiable(torch.autograd.Function):
         generate_vmap_rule = True
 
         @staticmethod
@@ -137,11 +138,15 @@ def operator(
         def jvp(ctx: Any, *tangents: Any) -> Any:
             return tangent(ctx, lambda *given: call(*given, *ctx.constants), *tangents[:-1])
 
-    Eager.__name__ = Eager.__qualname__ = f"gpuconv_{name}"
+    Differentiable.__name__ = Differentiable.__qualname__ = f"gpuconv_{name}"
+    vars(Differentiable.forward)["__signature__"] = inspect.signature(
+        Differentiable.forward
+    )  # Read on every call.
 
     def call(*args: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return registered(*args)
-        return Eager.apply(*args[:tensors], _Constants(args[tensors:]))  # type: ignore[no-untyped-call]
+        return Differentiable.apply(*args[:tensors], _Constants(args[tensors:]))  # type: ignore[no-untyped-call]
 
+    call.__name__ = call.__qualname__ = name
+    # The compiler's front end cannot trace a `jvp`. Its back end traces through to the operator.
+    torch.compiler.allow_in_graph(call)  # type: ignore[no-untyped-call]
     return call

@@ -7,6 +7,7 @@ its dtype raises `OverflowError` instead of wrapping. ``docs/scipy.md`` has the 
 import operator
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
@@ -240,6 +241,7 @@ def _constant(cval: Any, x: Any, kernel: Any) -> complex:
     return value
 
 
+@cache
 def _check_dtype(name: str, dtype: dtypes.DType) -> None:
     try:
         dtypes.checked(name, dtype)

@@ -151,6 +151,12 @@ def test_only_the_chunks_that_a_result_needs_are_read():
     assert sorted(read) == [0, 1, 99]
 
 
+def test_a_volume_takes_two_tasks_a_chunk():
+    x = da.ones((40, 40, 40), chunks=10)
+    y = lazy.conv3d(x, np.ones((3, 3, 3)), padding="same", padding_mode="reflect")
+    assert len(y.dask) - len(x.dask) == 2 * x.npartitions + 1  # And one for the weight.
+
+
 def test_a_terabyte_signal_costs_nothing_to_describe():
     y = lazy.conv1d(da.zeros(2**38, chunks=2**30), np.ones(9), padding=4, padding_mode="reflect")
     assert y.chunks == ((2**30,) * 256,)

@@ -241,6 +241,12 @@ def test_a_long_kernel_is_reflected_as_often_as_it_takes():
     assert_same(ndimage.correlate(x, weights), expected)
 
 
+def test_origins_follow_the_order_of_axes():
+    x, weights = whole_numbers(0, (4, 5), "f8"), whole_numbers(1, (3, 3), "f8")
+    actual = ndimage.correlate(x, weights, origin=(1, 0), axes=(1, 0))
+    assert_same(actual, scipy.ndimage.correlate(x, weights, origin=(0, 1)))
+
+
 def test_a_bool_result_does_not_wrap_at_256():
     assert ndimage.correlate([True], np.ones(256)).all()
 

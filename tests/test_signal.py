@@ -1,6 +1,7 @@
 """`gpuconv.signal` against SciPy itself, and each place where it departs."""
 
 import inspect
+import warnings
 
 import numpy as np
 import pytest
@@ -122,12 +123,12 @@ def test_unusual_operands(name, in1, in2):
         *[("convolve2d", {"fillvalue": bad}) for bad in (-1, 300, np.nan, 1j, [], [1, 2], "a")],
     ],
 )
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")  # SciPy's, on its way out.
 def test_errors_have_scipys_types(name, changes):
     arguments = {"in1": np.ones((3, 3), "u1"), "in2": np.ones((2, 2), "u1"), **changes}
-    for module in (scipy.signal, signal):
-        with pytest.raises(ValueError):
-            getattr(module, name)(**arguments)
+    with pytest.raises(ValueError), warnings.catch_warnings(action="ignore"):
+        getattr(scipy.signal, name)(**arguments)
+    with pytest.raises(ValueError):
+        getattr(signal, name)(**arguments)
 
 
 # ---- Departures from SciPy.
@@ -152,8 +153,11 @@ def test_an_integer_result_never_wraps(name):
         getattr(signal, name)([[2**32]], [[2**32]])
 
 
-def test_large_integers_are_exact_under_fft():
-    in1, in2 = np.random.default_rng(0).integers(0, 2**26, (2, 1500))
+@pytest.mark.parametrize("bits", [(4, 4), (15, 15), (26, 26), (4, 46), (46, 4)])
+@pytest.mark.parametrize("signed", [False, True])
+def test_large_integers_are_exact_under_fft(bits, signed):
+    rng = np.random.default_rng(0)
+    in1, in2 = (rng.integers(-(2**n) if signed else 2**n - 3, 2**n, 900) for n in bits)
     assert_same(signal.convolve(in1, in2, method="fft"), np.convolve(in1, in2))
 
 
@@ -187,5 +191,6 @@ def test_cupy_arrays(device):
 def test_cupy_arrays_on_each_path(device):
     _check_on_gpu("correlate", [(5, 4), (2, 3)], "c8", mode="full", method="direct")
     _check_on_gpu("convolve", [(9,), (4,)], "i4", mode="valid", method="auto")
+    _check_on_gpu("convolve", [(400,), (300,)], "i8", mode="same", method="fft")
     _check_on_gpu("convolve2d", [(5, 4), (2, 3)], "u1", mode="full", fillvalue=2)
     _check_on_gpu("correlate2d", [(5, 4), (2, 3)], "f8", mode="same", boundary="symm")

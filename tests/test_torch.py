@@ -286,6 +286,26 @@ def test_compile_makes_one_graph(layout, place):
 
 
 @pytest.mark.slow
+def test_function_transforms_compile_and_a_module_exports():
+    torch.compiler.reset()
+    x, *weights = (tensor.detach() for tensor in tensors([(2, 3, 12, 11), *WEIGHTS]))
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return network(x, *weights)
+
+    def derivatives(x):
+        return torch.func.jvp(model, (x,), (x,)), torch.func.grad(lambda x: model(x).sum())(x)
+
+    model = Model()
+    compiled = torch.compile(derivatives, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), derivatives(x))
+    exported = torch.export.export(model, (x,)).module()
+    inputs = [x.requires_grad_()]
+    torch.testing.assert_close(with_gradients(exported, inputs), with_gradients(model, inputs))
+
+
+@pytest.mark.slow
 def test_each_function_compiles_by_itself():
     torch.compiler.reset()
     for name, shapes, options in SHARED:
