@@ -118,8 +118,8 @@ def _any_layer(rng, function):
     ).with_function(function)
 
 
-def _resized(rng, case):
-    largest = rng.choice(MAX_SIZES[len(case.axes)])
+def _resized(rng, case, scale):
+    largest = round(rng.choice(MAX_SIZES[len(case.axes)]) * scale ** (1 / len(case.axes)))
     sizes = [rng.randint(1, largest) for _ in case.axes]
     if case.function != "conv_transpose" and rng.random() < 0.9:
         sizes = [n + (a.taps - 1) * a.dilation for n, a in zip(sizes, case.axes, strict=True)]
@@ -129,20 +129,21 @@ def _resized(rng, case):
     return case.but(shape=(prod(batch), case.shape[1], *sizes), batch=batch)
 
 
-def _affordable(case):
+def _cost(case):
     planes = case.shape if case.function == "conv_transpose" else case.y_shape
     window = prod(case.window if case.pooling else case.window[1:])
     padded = prod(abs(a.before) + abs(a.size) + abs(a.after) for a in case.axes)
     cells = case.shape[0] * max(case.shape[1], case.y_shape[1]) * padded
-    return max(prod(planes) * window, 20 * cells) <= MAX_PRODUCTS
+    return max(prod(planes) * window, 20 * cells)
 
 
-def random_cases(rng):
-    """One layer at several sizes."""
+def random_cases(rng, scale):
+    """One layer at several sizes. `scale` multiplies the most cells and products."""
     function = rng.choice(FUNCTIONS)
     while True:
         layer = _any_layer(rng, function)
-        if cases := list(filter(_affordable, (_resized(rng, layer) for _ in range(RESIZES)))):
+        sized = [_resized(rng, layer, scale) for _ in range(RESIZES)]
+        if cases := [case for case in sized if _cost(case) <= MAX_PRODUCTS * scale]:
             return cases
 
 
@@ -162,9 +163,9 @@ def check_or_refuse(case, device, seed=0):
     return ["refused"]
 
 
-def run_round(seed, device):
+def run_round(seed, device, scale=1):
     rng = random.Random(seed)
-    cases, card = random_cases(rng), rng.choice([lambda card: card, narrow, erratic(seed)])
+    cases, card = random_cases(rng, scale), rng.choice([lambda card: card, narrow, erratic(seed)])
     with noting(f"in the round with seed {seed}"), planning_for(card):
         return [name for case in cases for name in ("cases", *check_or_refuse(case, device, seed))]
 
@@ -174,12 +175,13 @@ def main():
     parser.add_argument("device", help="numpy, gpu, simulator, or for example simulator:sm_75")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--scale", type=int, default=1, help="how many times larger arrays may be")
     arguments = parser.parse_args()
     counts, failed = Counter(), []
     with using(arguments.device) as device:
         for seed in range(arguments.seed, arguments.seed + arguments.count):
             try:
-                counts.update(run_round(seed, device))
+                counts.update(run_round(seed, device, arguments.scale))
             except (Exception, pytest.fail.Exception):
                 traceback.print_exc(limit=-3)
                 failed.append(seed)

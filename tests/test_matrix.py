@@ -65,8 +65,11 @@ def test_other_architectures(check, case):
     check(case)
 
 
-def test_every_algorithm_gets_a_quick_case():
+def test_every_algorithm_gets_a_case():
     card = REFERENCE_CARDS["sm_90"]
     assert {name for case in QUICK for name in case.programs(card)} == set(algorithms.ALGORITHMS)
     plans = [case.explain(case.operands(whole_numbers), device="cpu") for case in CASES]
-    assert {name for plan in plans for name in plan.candidates} == set(cpu.ALGORITHMS)
+    assert {name for plan in plans for name in plan.candidates} == {
+        *cpu._CONVOLUTION,
+        *cpu._POOLING,
+    }

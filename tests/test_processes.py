@@ -92,7 +92,7 @@ def test_ctrl_c_ends_a_long_call(call, precision):
     run_python(f"""
         import faulthandler, os, signal, threading, numpy as np, pytest, gpuconv as gc
 
-        faulthandler.dump_traceback_later(30, exit=True)
+        faulthandler.dump_traceback_later(15, exit=True)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         x = np.broadcast_to(np.float32(1), (100, 16, 1000, 1000))
         w = np.ones((16, 16, 99, 99), np.float32)

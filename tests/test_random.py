@@ -6,18 +6,25 @@ from hypothesis import strategies as st
 
 from .campaign import MODES, NAMES, check_or_refuse, run_round
 from .case import FUNCTIONS, Case
-from .devices import GPU, NUMPY, SLOW_SIMULATOR, on
+from .devices import GPU, NUMPY, SLOW_GPU, SLOW_SIMULATOR, on
 
 ROUNDS = {"cpu": 60, "cuda": 4}
 EXAMPLES = {"cpu": 100, "cuda": 6}
 """For each test. On a GPU, most of them compile kernels."""
 
 
-@on(NUMPY, SLOW_SIMULATOR, GPU)
+@on(NUMPY, SLOW_SIMULATOR, SLOW_GPU)
 @pytest.mark.parametrize("part", range(5))
 def test_campaign(device, part):
     for seed in range(part * ROUNDS[device], (part + 1) * ROUNDS[device]):
         assert run_round(seed, device)
+
+
+@pytest.mark.slow
+@on(NUMPY, GPU)
+@pytest.mark.parametrize("seed", range(1000, 1030))
+def test_campaign_on_arrays_of_many_blocks(device, seed):
+    assert run_round(seed, device, scale=30)
 
 
 @st.composite
@@ -58,7 +65,7 @@ def small_cases(draw, function):
     )
 
 
-@on(NUMPY, SLOW_SIMULATOR, GPU)
+@on(NUMPY, SLOW_SIMULATOR, SLOW_GPU)
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_small_geometry(device, function):
     @settings(

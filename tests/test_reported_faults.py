@@ -13,6 +13,7 @@ from . import reference
 from .case import Case, whole_numbers
 from .checking import check_algorithms
 from .devices import on_each_device
+from .matrix import select
 
 
 class Fault(NamedTuple):
@@ -167,7 +168,11 @@ def test_inside_large_problems(device, fault):
     reached = set()
     for case in _layers(fault):
         reached.update(check_algorithms(case, device, [("planted", _planted(fault, case), True)]))
-    assert len(reached) > 1 or fault.expected[0].dtype == np.int64, reached
+    for ordinary in select("dense", "depthwise_planes", "decoder", "overlapping"):
+        if ordinary.function == fault.case.function:
+            ordinary = ordinary.but(dtypes=fault.case.dtypes)
+            plan = ordinary.explain(ordinary.operands(whole_numbers), device=device)
+            assert reached.issuperset(plan.candidates)
 
 
 @on_each_device("fault", [fault for fault in POSSIBLE if not fault.case.pooling])
