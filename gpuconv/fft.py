@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from .dtypes import is_whole
 from .geometry import Axis, ceil_div
-from .patches import Block, Patch, block_shape, box, cut, phase_problem, slices, some_taps
+from .patches import Block, Patch, block_shape, box, cut, phase_problem, slices, some_taps, trailing
 from .problem import Operands, Problem, swap, swap_operands
 
 _MAX_STEP = 16
@@ -48,7 +48,7 @@ class _Tile(NamedTuple):
     length: int
     taps: int
     out: int
-    count: int
+    pieces: int
     """Tiles along the whole axis."""
 
 
@@ -76,8 +76,8 @@ def _tiles(axis: Axis, zeros: bool, spans: float) -> list[_Tile]:
             _Tile(length, taps, out, ceil_div(axis.taps, taps) * ceil_div(axis.out, out))
             for taps, out in options
         )
-        best = min(tiles, key=lambda tile: tile.count)
-        if not found or best.count < found[-1].count:
+        best = min(tiles, key=lambda tile: tile.pieces)
+        if not found or best.pieces < found[-1].pieces:
             found.append(best)
         if length >= min(whole, max(_SHORT, spans * axis.span)):
             break
@@ -160,7 +160,7 @@ class OverlapSave:
             reach = some_taps(axis.part(out), some).reach[:length]
             axes.append(Axis(axis.size, 1, before=-reach.start, out=len(reach)))
         patch, held = Patch(axes, self.problem.padding_mode), xp.zeros(x.shape[:3] + room, dtype)
-        patch.fill(x, held[(..., *slices(box(patch.shape)))])
+        patch.fill(x, held[trailing(box(patch.shape))])
         if stack == 1:
             return held[None]
         rows = held.reshape(*x.shape[:3], stack + 1, first.out).transpose(3, 0, 1, 2, 4)
@@ -192,7 +192,7 @@ class OverlapSave:
 
 def _cost_of_shrinking(tiles: list[_Tile]) -> float:
     shorter, longer = tiles[-2:]
-    return log2(shorter.count / longer.count) / log2(longer.length / shorter.length)
+    return log2(shorter.pieces / longer.pieces) / log2(longer.length / shorter.length)
 
 
 def convolve(xp: Any, problem: Problem, operands: Operands[Any], cells: int = 1 << 22) -> None:

@@ -48,6 +48,14 @@ def block_shape(
     return tuple(shape)
 
 
+def cube_shape(shape: Shape, cost: Callable[[Shape], float], limit: float, first: int) -> Shape:
+    """Halve the longest axis from `first` on until the cost fits. Cubes have the least halo."""
+    while cost(shape) > limit and max(shape[first:]) > 1:
+        at = shape.index(max(shape[first:]), first)
+        shape = (*shape[:at], ceil_div(shape[at], 2), *shape[at + 1 :])
+    return shape
+
+
 def cut(whole: Sequence[range], shape: Shape) -> Iterator[Block]:
     """The blocks of a box, in row-major order."""
     pairs = zip(whole, shape, strict=True)
@@ -60,6 +68,11 @@ def box(extents: Iterable[int]) -> Block:
 
 def slices(block: Iterable[range]) -> tuple[slice, ...]:
     return tuple(map(as_slice, block))
+
+
+def trailing(block: Iterable[range]) -> Any:
+    """The index of these ranges along an array's last axes."""
+    return (..., *slices(block))
 
 
 def inside(positions: range, size: int) -> range:

@@ -10,7 +10,19 @@ from ..dtypes import Array, DType
 from ..host import Run
 from ..lowering import run_complex
 from ..problem import Choice, Operands, Problem, Shape
-from . import direct, fourier, gather, gemm, interleaved, phases, pooling, separable, winograd
+from . import (
+    depthwise,
+    direct,
+    fourier,
+    gather,
+    gemm,
+    interleaved,
+    phases,
+    pooling,
+    separable,
+    toeplitz,
+    winograd,
+)
 from .folding import fold_in_parts
 from .parts import run_in_parts
 from .results import fill_with_bias
@@ -40,8 +52,8 @@ def _with_phases(algorithm: _Algorithm, for_phases: _Algorithm | None = None) ->
 def _on_blas(banded: bool) -> _Algorithm:
     """Input gradients run their phases one by one or all at once, whichever is quicker."""
     plain, flipped = (
-        _Algorithm(*(partial(f, banded=banded, flipped=flip) for f in (gemm.seconds, gemm.prepare)))
-        for flip in (False, True)
+        _Algorithm(partial(gemm.seconds, **options), partial(gemm.prepare, **options))
+        for options in ({"banded": banded, "flipped": flip} for flip in (False, True))
     )
     separate = _with_phases(plain, flipped)
 
@@ -66,6 +78,8 @@ _CONVOLUTION = {
     "gather": _with_phases(_GATHER),
     "im2col": _on_blas(banded=False),
     "banded": _on_blas(banded=True),
+    "toeplitz": _with_phases(_Algorithm(toeplitz.seconds, toeplitz.prepare)),
+    "einsum": _with_phases(_Algorithm(depthwise.seconds, depthwise.prepare)),
     "winograd": _with_phases(_Algorithm(winograd.seconds, winograd.prepare)),
     "fft": _with_phases(_Algorithm(fourier.seconds, fourier.prepare)),
 }

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import Array, DType
 from ..geometry import Axis, PaddingMode, round_up
-from ..patches import Patch, some_taps
+from ..patches import Patch, box, some_taps, trailing
 from ..problem import Shape
 from .copies import copy, every_nth, paired
 from .scratch import Scratch, arranged
@@ -38,7 +38,7 @@ def order_of(rank: int, names: str) -> Shape:
 
 @lru_cache(512)
 def _binder(
-    counts: Shape, axes: tuple[Axis, ...], order: Shape, dtype: DType
+    counts: Shape, axes: tuple[Axis, ...], order: Shape, dtype: DType, channels_last: bool
 ) -> Callable[[Scratch], _Views]:
     """What makes the views of one shape of block: its patch, the copies from it and their goal."""
     rank, last = len(axes), axes[-1]
@@ -49,6 +49,10 @@ def _binder(
     outer = [axis for axis in order[: order.index(3 + rank)] if axis < 3]
     inner = [axis for axis in leading if axis not in outer] if planes_inner else []
     patch_order = (*(axis for axis in leading if axis not in inner), *spatial, *inner)
+    if (
+        channels_last and not inner
+    ):  # Then the copy from `x` uses up each cache line while it has it.
+        patch_order = (0, *spatial[:-1], 1, 2, spatial[-1])
     # Rows with a stride are dealt into `step` dense phases first: each cell is then picked out
     # once, and not once for each tap.
     step = last.stride if order[-1] == len(order) - 1 and last.stride <= last.taps else 1
@@ -67,7 +71,7 @@ def _binder(
         rows = arranged(phase, (*held[:-1], held[-1] // step), patch_order)
         for tap in range(step):
             shift, remainder = divmod(tap * last.dilation, step)
-            some = target[(..., slice(tap, None, step), *[slice(None)] * rank)]
+            some = target[trailing([range(tap, last.taps, step), *box(shape[-rank:])])]
             along = last._replace(taps=some.shape[2 + rank], stride=1)
             copies.append(every_nth(phase, cells[remainder:], step))
             copies.append(paired(some, windows(rows[..., shift:], (*axes[:-1], along))))
@@ -96,13 +100,20 @@ class Columns:
     """The windows of one block, whose `x` has these `counts` of samples, groups and channels."""
 
     def __init__(
-        self, counts: Shape, axes: Sequence[Axis], mode: PaddingMode, order: Shape, dtype: DType
+        self,
+        counts: Shape,
+        axes: Sequence[Axis],
+        mode: PaddingMode,
+        order: Shape,
+        dtype: DType,
+        channels_last: bool = False,
     ) -> None:
         self.patch = Patch(axes, mode)
-        self.bind = _binder(counts, self.patch.axes, order, dtype)
+        self.bind = _binder(counts, self.patch.axes, order, dtype, channels_last)
 
     def gather(self, x: Array, scratch: Scratch, blank: Any = 0) -> Array:
         """The windows, transposed to `order` and C-contiguous."""
+        scratch.checkpoint()
         cells, patch, copies, result = scratch.bound(self.bind)
         load(self.patch, x, patch, cells, blank)
         for target, source in copies:

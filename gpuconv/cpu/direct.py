@@ -34,7 +34,7 @@ def seconds(problem: Problem) -> float:
 
 
 def add_in_order(sums: Array, terms: Array) -> None:
-    """Add ``terms[0]``, ``terms[1]`` and so on to `sums`. `terms` is C-contiguous, and is spoilt."""
+    """Add ``terms[0]``, ``terms[1]`` and so on to `sums`. It spoils `terms`, a dense array."""
     if len(terms) == 1:
         sums += terms[0]
         return
@@ -105,7 +105,7 @@ def convolution(problem: Problem, absent_padding: bool = False) -> Run:
 
 
 def _in_rounds(matrix: Array, skip: int, lanes: int, lanes_inner: bool) -> Array:
-    """Deal the columns of ``(G, rows, terms)`` to ``(rounds, G, rows, lanes)``, from lane `skip`."""
+    """Deal ``(G, rows, terms)`` to ``(rounds, G, rows, lanes)``, from lane `skip`."""
     groups, rows, terms = matrix.shape
     total = ceil_div(skip + terms, lanes) * lanes
     if lanes_inner:

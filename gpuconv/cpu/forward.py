@@ -15,7 +15,7 @@ from .scratch import Scratch
 from .threads import Grid, run_blocks
 
 Prepare = Callable[[Problem], Run]
-Sink = Callable[[Operands[Any], Block, Array], None]
+Sink = Callable[[Operands[Any], Block, Array, Scratch], None]
 """Takes a block's sums in place of `y`."""
 
 _KEPT_WEIGHT_BYTES = 48 << 20
@@ -82,7 +82,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
             elif target is not None:
                 finish(sums, None if bias is None else bias[worker.index[1:3]], relu, target, dtype)
             elif sink:
-                sink(operands, worker.block, sums)
+                sink(operands, worker.block, sums, scratch)
 
         run_blocks(work, grid, blocks.threads, blocks.scratch_bytes)
         kept.clear()

@@ -30,7 +30,8 @@ class _Tiles:
         return weight, self._plan.spectra(np, weight)
 
     def sums(self, x: Array, weights: Any, y: Array | None, scratch: Scratch) -> Array | None:
-        sums: Array = self._plan.sums(np, x[self.index[:2]], *weights, self.block[3:])
+        weight, spectra = weights
+        sums: Array = self._plan.sums(np, x[self.index[:2]], weight, spectra, self.block[3:])
         return sums if forward.finite(sums) else None
 
 
@@ -54,6 +55,6 @@ def seconds(problem: Problem) -> float | None:
 
 def prepare(problem: Problem) -> Run:
     oriented = fft.as_convolution(problem)
-    exact = partial(gemm.without_bands, banded=True)
+    exact = partial(gemm.prepare, banded=True)
     run = forward.convolution(oriented, _blocks(oriented)[1], exact)
     return run if problem.kind == "conv" else lambda operands: run(swap_operands(operands))

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..dtypes import FLOAT32, FLOAT64, Array, DType, is_whole
 from ..host import Run
-from ..problem import Operands, Problem, swap, swap_operands
+from ..patches import Block, block_shape, box, cube_shape, cut, slices, some_taps
+from ..problem import Operands, Problem, Shape, swap, swap_operands
 from . import direct, forward, layouts, weight_gradient
 from .layouts import Layout
 from .matrices import Matrices
@@ -17,17 +18,39 @@ def _float_dtype(problem: Problem) -> DType:
     return FLOAT32 if is_whole(problem.dtype) else problem.sum_dtype
 
 
+def _too_wide(problem: Problem) -> bool:
+    return problem.channels * problem.taps > layouts.MAX_TERMS
+
+
 def _oriented(problem: Problem) -> Problem:
-    """Exchange taps and outputs if a window is too large for a block: outputs can be cut."""
-    return swap(problem) if problem.channels * problem.taps > layouts.MAX_TERMS else problem
+    """Blocks cut outputs and not windows, so a huge window changes places with the outputs.
+
+    If both are huge, this gives the weight gradient, whose window can be cut into tiles.
+    """
+    if _too_wide(problem) and (problem.kind == "conv" or not _too_wide(swap(problem))):
+        return swap(problem)
+    return problem
+
+
+def _tile_shape(problem: Problem) -> Shape:
+    terms, limit = problem.shapes.weight[2:], layouts.MAX_TERMS // 8
+    return cube_shape(block_shape(terms, limit=limit, order=(0,)), prod, limit, 1)
+
+
+def _tile(problem: Problem, terms: Block) -> Problem:
+    axes = tuple(map(some_taps, problem.axes, terms[1:]))
+    return problem.but(channels=len(terms[0]), axes=axes)
 
 
 def seconds(problem: Problem, banded: bool, flipped: bool = False) -> float | None:
     """The modelled time of a convolution or a weight gradient, or None if it cannot be run."""
     if problem.precision == "reproducible" and not is_whole(problem.dtype):
         return None
-    layout = layouts.best(_oriented(problem), banded, _float_dtype(problem), flipped)
-    return None if layout is None else layout.seconds
+    whole = part = _oriented(problem)
+    if _too_wide(whole):
+        part = _tile(whole, box(_tile_shape(whole)))
+    layout = layouts.best(part, banded, _float_dtype(problem), flipped)
+    return None if layout is None else layout.seconds * whole.products / part.products
 
 
 def prepare(problem: Problem, banded: bool, flipped: bool = False) -> Run:
@@ -40,13 +63,24 @@ def prepare(problem: Problem, banded: bool, flipped: bool = False) -> Run:
 
 def _in_floats(problem: Problem, banded: bool, flipped: bool, dtype: DType) -> Run:
     oriented = _oriented(problem)
-    layout = layouts.best(oriented, banded, dtype, flipped)
-    assert layout is not None
-    if oriented.kind == "conv":
-        run = forward.convolution(oriented, blocks(oriented, layout, dtype), without_bands)
+    if _too_wide(oriented):
+        run: Run = partial(_run_tiles, oriented, banded, dtype)
     else:
-        run = weight_gradient.prepare(oriented, layout, dtype)
+        layout = layouts.best(oriented, banded, dtype, flipped)
+        layout = layout or layouts.best(oriented, False, dtype, flipped)
+        assert layout is not None
+        if oriented.kind == "conv":
+            run = forward.convolution(oriented, blocks(oriented, layout, dtype), exact)
+        else:
+            run = weight_gradient.prepare(oriented, layout, dtype)
     return run if oriented is problem else lambda operands: run(swap_operands(operands))
+
+
+def _run_tiles(problem: Problem, banded: bool, dtype: DType, operands: Operands[Any]) -> None:
+    for terms in cut(box(problem.shapes.weight[2:]), _tile_shape(problem)):
+        index = (slice(None), slice(None), *slices(terms))
+        views = operands._replace(x=operands.x[index[:3]], weight=operands.weight[index])
+        _in_floats(_tile(problem, terms), banded, False, dtype)(views)
 
 
 def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -> forward.Blocks:
@@ -56,9 +90,9 @@ def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -
     return forward.Blocks(worker, layout.shape, layout.threads, *sizes)
 
 
-def without_bands(problem: Problem, banded: bool = False) -> Run:
-    """Run a convolution whose operands are not all finite."""
-    return direct.prepare(problem) if seconds(problem, banded) is None else prepare(problem, banded)
+def exact(problem: Problem) -> Run:
+    """A convolution that multiplies nothing but its own windows, for blocks with NaN or Inf."""
+    return prepare(problem, banded=False)
 
 
 def _magnitude(array: Array | None) -> int:

@@ -20,6 +20,7 @@ from ..problem import Operands, Problem
 from . import forward, gemm, layouts
 from .layouts import Layout
 from .results import all_finite, finish
+from .scratch import Scratch
 
 _MAX_PHASES = 64
 _MAX_WEIGHTS = 1 << 21
@@ -49,7 +50,8 @@ def _layout(problem: Problem, banded: bool) -> Layout | None:
     if exact or not dense or not 1 < phases <= _MAX_PHASES:
         return None
     merged = _merged(problem)
-    if prod(merged.shapes.weight) > _MAX_WEIGHTS:
+    weights = merged.shapes.weight
+    if prod(weights) > _MAX_WEIGHTS or prod(weights[2:]) > layouts.MAX_TERMS:
         return None
     layout = layouts.best(merged, banded, problem.sum_dtype, True)
     return layout if layout is not None and layout.shape[2] == merged.filters else None
@@ -63,15 +65,27 @@ def seconds(problem: Problem, banded: bool) -> float | None:
     return layout.seconds + scatter + prod(problem.shapes.weight) * 0.7e-9 + 20e-6
 
 
-def _scatter(axis: Axis, outputs: range) -> list[tuple[int, slice, slice]]:
+def _scatter(axis: Axis, outputs: range, skipped: int) -> list[tuple[int, slice, slice]]:
     """For each phase with cells here: its number, which of these outputs they are, and where."""
     found = []
     for phase in range(axis.stride):
-        first = outputs.start * axis.stride + phase - axis.before % axis.stride
+        first = outputs.start * axis.stride + phase - skipped
         cells = range(first, first + len(outputs) * axis.stride, axis.stride)
         if real := inside(cells, axis.size):
             found.append((phase, as_slice(real), as_slice(cells[as_slice(real)])))
     return found
+
+
+def _weave(sums: Array, at: int, scratch: Scratch) -> Array:
+    """Merge the phases along axis `at` into the last axis, leaving one phase in their place."""
+    phases = np.moveaxis(sums, at, 0)
+    first, step = phases[0], len(phases)
+    order = sorted(range(first.ndim - 1), key=lambda axis: -first.strides[axis])
+    shape = (*first.shape[:-1], first.shape[-1] * step)
+    rows = scratch.array("columns", shape, sums.dtype, (*order, first.ndim - 1))
+    for number, phase in enumerate(phases):
+        rows[..., number::step] = phase
+    return np.expand_dims(rows, at)
 
 
 def prepare(problem: Problem, banded: bool, separately: Callable[[], Run]) -> Run:
@@ -81,24 +95,36 @@ def prepare(problem: Problem, banded: bool, separately: Callable[[], Run]) -> Ru
     strides, rank = [axis.stride for axis in problem.axes], problem.rank
     has_zeros = layout.band > 1 or any(axis.taps % axis.stride for axis in problem.axes)
 
+    # The last axis is woven in scratch, so that `x` is written in whole rows.
+    woven = not layouts.filters_inner(merged, layout) and strides[-1] > 1
+    last = problem.axes[-1]
+
     @lru_cache(1024)
     def copies(block: Block) -> list[tuple[Any, Any]]:
+        per_axis = [
+            _scatter(a, some, a.before % a.stride)
+            for a, some in zip(problem.axes, block[3:], strict=True)
+        ]
+        if woven:
+            cells = range(block[-1].start * last.stride, block[-1].stop * last.stride)
+            per_axis[-1] = _scatter(last._replace(stride=1), cells, last.before % last.stride)
         pairs, planes = [], slices(block[:2])
-        for steps in product(*map(_scatter, problem.axes, block[3:])):
+        for steps in product(*per_axis):
             phase, source, target = zip(*steps, strict=True)
             pairs.append(
                 ((slice(None), slice(None), *phase, ..., *source), (*planes, ..., *target))
             )
         return pairs
 
-    def sink(views: Operands[Any], block: Block, sums: Array) -> None:
+    def sink(views: Operands[Any], block: Block, sums: Array, scratch: Scratch) -> None:
         sums = sums.reshape(*sums.shape[:2], *strides, -1, *sums.shape[3:])
+        sums = _weave(sums, 1 + rank, scratch) if woven else sums
         bias = None if views.bias is None else views.bias[as_slice(block[1])]
         for source, target in copies(block):
             finish(sums[source], bias, problem.relu, views.y[target], problem.dtype)
 
     blocks = gemm.blocks(merged, layout, dtype, check=False)
-    convolution = forward.convolution(merged, blocks, gemm.without_bands, sink)
+    convolution = forward.convolution(merged, blocks, gemm.exact, sink)
 
     def arranged(weight: Array) -> Array:
         groups, filters, channels = weight.shape[:3]

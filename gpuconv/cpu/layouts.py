@@ -1,4 +1,4 @@
-"""The ways to turn a block of a convolution into matrix products, and what each would cost.
+"""The ways to turn a block of a convolution into matrix products, and which is the quickest.
 
 For each group, ``sums (filters, windows) = weights (filters, terms) @ matrix (terms, windows)``.
 A *term* is a channel and a tap, and a *window* is a sample and an output.
@@ -9,25 +9,29 @@ weights are shifted copies with zeros around them. Along the first axis, neighbo
 rows of the matrix, so that only the shifts along the other axes are copied.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
 from ..dtypes import DType
-from ..geometry import Axis, ceil_div, round_up
+from ..geometry import Axis, ceil_div
 from ..patches import block_shape
 from ..problem import Problem, Shape
-from . import copies
+from . import costs
 from .threads import shared_evenly, worthwhile
 
 Form = Literal["planes", "cells", "rows"]
 """What is innermost in the matrix: windows, terms, or windows under a band on the first axis."""
 
 MAX_TERMS = 1 << 16
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 3 << 20
+"""Measured on Zen 5: smaller blocks fit L2, but their threads lose more by waiting for the GIL."""
 _MAX_BLOCK_BYTES = 16 << 20
-_BLOCK_SECONDS = 12e-6
 _WIDE = 768
+"""Windows in a product, beyond which BLAS gains nothing."""
+_CHANNELS_TOGETHER = 256
+"""When channels are adjacent in memory, a block takes this many, to read long runs."""
 
 
 class Layout(NamedTuple):
@@ -36,6 +40,8 @@ class Layout(NamedTuple):
     """Outputs in a band, or 0 for none."""
     taps_major: bool
     """Whether terms run tap by tap, and not channel by channel."""
+    one_sample: bool = False
+    """Whether a block keeps to one sample, so that its product can land in `y` without a copy."""
     shape: Shape = ()
     """Of a block of `y`."""
     threads: int = 1
@@ -51,120 +57,8 @@ class Layout(NamedTuple):
 
 def widened(axis: Axis, band: int) -> Axis:
     """The axis whose windows each span `band` of this one's. The last may overhang."""
-    taps = len(axis._replace(out=band).reach)
+    taps = (band - 1) * axis.stride + axis.span
     return Axis(axis.size, taps, axis.stride * band, 1, axis.before, ceil_div(axis.out, band))
-
-
-def product_seconds(rows: int, terms: int, lanes: int, dtype: DType) -> float:
-    """One core's time for a product whose result has `lanes` cells along its inner axis.
-
-    Fitted to OpenBLAS on Zen 5, which skips packing its operands for small products.
-    """
-    lanes = round_up(lanes, 64 // dtype.itemsize) if lanes > 1 else 1
-    cells = max(rows, 5) * terms * lanes if lanes > 1 else 5 * rows * terms
-    packed = (rows + lanes) * terms if rows * terms * lanes > 1e6 and rows > 1 < lanes else 0
-    return 50e-9 + (0.0023 * cells + 0.018 * packed + 0.012 * rows * lanes) * dtype.itemsize * 1e-9
-
-
-def _axes(problem: Problem, layout: Layout) -> list[Axis]:
-    axes = list(problem.axes)
-    if layout.band:
-        axes[layout.axis] = widened(axes[layout.axis], layout.band)
-    return axes
-
-
-def _block(problem: Problem, layout: Layout, dtype: DType, threads: int) -> Shape:
-    """``(G, K, N, *out)`` with bands as outputs: about a cache-full, and wide enough for BLAS."""
-    axes, band = _axes(problem, layout), max(1, layout.band)
-    terms, filters = problem.channels * prod(axis.taps for axis in axes), problem.filters
-    cells, most = _BLOCK_BYTES // dtype.itemsize, _MAX_BLOCK_BYTES // dtype.itemsize
-    filters = block_shape((filters,), limit=min(most // (terms * band), 2048))[0]
-    # Channels that share a cache line should be read together.
-    together = min(problem.groups, ceil_div(32, problem.channels)) if problem.channels_last else 1
-    together = max(1, min(together, most // (terms * max(64, filters * band))))
-    bundles, outs = ceil_div(problem.groups, together), [axis.out for axis in axes]
-    extents = (bundles, problem.filters, problem.batch, *outs)
-    if layout.form == "rows":
-        first, row = axes[0], terms // axes[0].taps
-        height = min(len(first.reach), 4 * first.taps)
-        width = min(_WIDE, max(64, cells // (together * row * height)))
-        samples, *rest = block_shape((problem.batch, *outs[1:]), limit=width)
-        width = together * samples * prod(rest)
-
-        def size(s: Shape) -> int:
-            held = len(first._replace(out=s[1]).reach) * row + s[1] * band * filters
-            return s[0] * (width * held + together * filters * band * terms)
-
-        limit = min(most, max(cells, size((1, ceil_div(3 * first.taps, first.stride)))))
-        groups, bands = block_shape((bundles, outs[0]), size, limit=limit)
-        shape = (groups, filters, samples, bands, *rest)
-    else:
-        per_window = together * (terms + filters * band)
-        wanted = min(_WIDE, 8 * filters * band, most // per_window)
-        limit = max(cells // per_window, wanted)
-        bundles = min(bundles, max(1, most // (together * filters * band * terms)))
-        groups, *windows = block_shape((bundles, problem.batch, *outs), limit=limit)
-        shape = (groups, filters, *windows)
-    # Each thread reads all of whichever operand is not cut, so cut the larger.
-    order = (
-        (0, 1, *range(2, len(shape))) if filters > prod(shape[2:]) else (0, *range(2, len(shape)))
-    )
-    shape = shared_evenly(extents, shape, threads, order)
-    return (min(problem.groups, shape[0] * together), *shape[1:])
-
-
-def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
-    """Give a layout its blocks and its time."""
-    rough = problem.products * 0.0025e-9 * dtype.itemsize + problem.nbytes * 0.06e-9
-    threads, band = worthwhile(rough), max(1, layout.band)
-    groups, filters, samples, *outs = _block(problem, layout, dtype, threads)
-    whole = _axes(problem, layout)
-    axes = [axis._replace(out=out) for axis, out in zip(whole, outs, strict=True)]
-    last, channels = axes[-1], problem.channels
-    terms, count = channels * prod(axis.taps for axis in axes), samples * prod(outs)
-    patch = samples * groups * channels * prod(min(len(a.reach), 2 * a.taps * a.out) for a in axes)
-    matrix, sums = groups * terms * count, groups * filters * band * count
-    weights = groups * filters * band * terms
-    if layout.form == "rows":
-        matrix = matrix * len(axes[0].reach) // (axes[0].taps * axes[0].out)
-        product = outs[0] * product_seconds(filters * band, terms, count // outs[0], dtype)
-    elif layout.form == "cells":
-        product = product_seconds(count, terms, filters * band, dtype)
-    else:
-        product = product_seconds(filters, terms, count, dtype)
-
-    channels_inner = layout.form == "cells" and layout.taps_major
-    run = last.out if last.stride <= last.taps or last.taps == 1 else 1
-    if layout.form == "cells":
-        run = (channels if channels_inner else 1) * (last.taps if last.dilation == 1 else 1)
-    stored_last = problem.channels_last and problem.groups * channels > 1
-    row = last.size if not stored_last else channels * (last.size if problem.groups == 1 else 1)
-    load = copies.seconds(
-        patch, row if (channels_inner and channels > 1) == stored_last else 1, dtype
-    )
-    gather = copies.seconds(matrix, run, dtype) if terms > channels else 0
-    if layout.form != "cells" and last.stride > 1:
-        gather += copies.seconds(patch, 1 if last.stride > 2 else 16, dtype)
-    row = filters if problem.channels_last else last.out * (band if layout.form == "cells" else 1)
-    turned = filters_inner(problem, layout) != problem.channels_last and filters > 1
-    store = copies.seconds(sums, 1 if turned else row, dtype)
-    block = load + gather + groups * product + store
-
-    extents = (problem.groups, problem.filters, problem.batch, *(axis.out for axis in whole))
-    counts = list(map(ceil_div, extents, (groups, filters, samples, *outs)))
-    full = prod(extents) / (groups * filters * count)
-    rearranged = layout.band or (layout.taps_major and channels > 1 and problem.taps > 1)
-    arranging = weights * (0.4e-9 if rearranged else 0.03e-9) * counts[0] * counts[1]
-    threads = min(threads, prod(counts))
-    seconds = (full * block + arranging + problem.nbytes * 0.02e-9) / threads
-    outs[layout.axis] *= band
-    return layout._replace(
-        shape=(samples, groups, filters, *outs),
-        threads=threads,
-        scratch_bytes=(2 * patch + matrix + 2 * weights) * dtype.itemsize + 32 * sums,
-        weight_bytes=weights * dtype.itemsize,
-        seconds=8e-6 + seconds + prod(counts) * _BLOCK_SECONDS,
-    )
 
 
 def filters_inner(problem: Problem, layout: Layout) -> bool:
@@ -174,17 +68,141 @@ def filters_inner(problem: Problem, layout: Layout) -> bool:
     return layout.form == "cells" and (problem.channels_last or layout.band > 0)
 
 
+def _block(problem: Problem, layout: Layout, axes: list[Axis], dtype: DType, threads: int) -> Shape:
+    """``(G, K, N, *out)`` with bands as outputs: about a cache-full, and wide enough for BLAS."""
+    cells, most = _BLOCK_BYTES // dtype.itemsize, _MAX_BLOCK_BYTES // dtype.itemsize
+    terms, outs = problem.channels * prod(a.taps for a in axes), [a.out for a in axes]
+    band, batch = max(1, layout.band), 1 if layout.one_sample else problem.batch
+    (filters,) = block_shape((problem.filters,), limit=min(most // (terms * band), 2048))
+    height = filters * band
+    wanted = ceil_div(_CHANNELS_TOGETHER, problem.channels) if problem.channels_last else 1
+    (together,) = block_shape(
+        (problem.groups,), limit=min(wanted, most // (2 * terms * max(64, height)))
+    )
+    bundles = ceil_div(problem.groups, together)
+    if layout.form == "rows":
+        first, row = axes[0], terms // axes[0].taps
+
+        def rows(bands: int) -> int:
+            return ((bands - 1) * first.stride + first.taps) * row + bands * height
+
+        least = min(first.out, ceil_div(3 * first.taps, first.stride))
+        width = min(_WIDE, max(64, cells // (together * rows(least))))
+        samples, *rest = block_shape((batch, *outs[1:]), limit=width)
+        width = samples * prod(rest)
+
+        def size(shape: Shape) -> int:
+            return shape[0] * together * (width * rows(shape[1]) + height * terms)
+
+        limit = min(most, max(cells, size((1, least))))
+        groups, bands = block_shape((bundles, outs[0]), size, limit=limit)
+        shape = (groups, filters, samples, bands, *rest)
+    else:
+        per_window = together * (terms + height)
+        limit = max(cells // per_window, min(_WIDE, 8 * height, most // per_window))
+        most_bundles = min(bundles, max(1, cells // (together * height * terms)))
+        groups, *windows = block_shape((most_bundles, batch, *outs), limit=limit)
+        shape = (groups, filters, *windows)
+    # Each thread reads all of whichever operand is not cut, so cut the larger.
+    order = [axis for axis in range(len(shape)) if axis != 1 or filters > prod(shape[2:])]
+    shape = shared_evenly((bundles, problem.filters, problem.batch, *outs), shape, threads, order)
+    return (min(problem.groups, shape[0] * together), *shape[1:])
+
+
+def _product_seconds(
+    problem: Problem, layout: Layout, height: int, terms: int, windows: int, dtype: DType
+) -> float:
+    if problem.kind == "grad_weight":
+        return costs.product(height, windows, terms, dtype, dots=layout.form != "cells")
+    rows, lanes = (windows, height) if filters_inner(problem, layout) else (height, windows)
+    dots = layout.form == "cells" and not (layout.band and filters_inner(problem, layout))
+    return costs.product(rows, terms, lanes, dtype, dots)
+
+
+def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
+    """Give a layout its blocks and its time."""
+    whole, band, form = list(problem.axes), max(1, layout.band), layout.form
+    if layout.band:
+        whole[layout.axis] = widened(whole[layout.axis], band)
+    threads = worthwhile(
+        costs.product(problem.products >> 12, 64, 64, dtype) + costs.memory(problem.nbytes * 4)
+    )
+    groups, filters, samples, *outs = shape = _block(problem, layout, whole, dtype, threads)
+    axes = [axis._replace(out=out) for axis, out in zip(whole, outs, strict=True)]
+    last, channels, height = axes[-1], problem.channels, filters * band
+    terms, windows = channels * prod(axis.taps for axis in axes), samples * prod(outs)
+    bands = outs[0] if form == "rows" else 1
+    patch = samples * groups * channels * prod(min(len(a.reach), 2 * a.taps * a.out) for a in axes)
+    matrix, sums, weights = (
+        groups * terms * windows,
+        groups * height * windows,
+        groups * height * terms,
+    )
+    if form == "rows":
+        matrix = matrix * len(axes[0].reach) // (axes[0].taps * bands)
+
+    turned, single = filters_inner(problem, layout), samples == 1 or problem.channels_last
+    channels_inner = form == "cells" and layout.taps_major and channels > 1
+    if not problem.channels_last or problem.groups * channels == 1:
+        load_run = 1 if channels_inner else len(last.reach)
+    else:
+        load_run = channels * (last.size if problem.groups == 1 else 1) if channels_inner else 1
+    if form == "cells":
+        gather_run = (channels if channels_inner else 1) * (last.taps if last.dilation == 1 else 1)
+    else:
+        gather_run = last.out if last.stride <= last.taps else 1
+    store_run = filters if problem.channels_last else last.out * (band if form == "cells" else 1)
+    store_run = (
+        store_run
+        if turned == problem.channels_last
+        or problem.groups * filters == 1
+        or (filters == 1 and not problem.channels_last)
+        else 1
+    )
+    in_place = single and store_run > 1 and (filters == 1 or band == 1)
+    copied = terms > channels or layout.band
+    block = (
+        groups * bands * _product_seconds(problem, layout, height, terms, windows // bands, dtype)
+    )
+    block += costs.copy(patch, load_run, dtype) if copied or load_run == 1 or not single else 0
+    block += costs.copy(matrix, gather_run, dtype) if copied else 0
+    block += costs.copy(patch, 1, dtype) / 2 if form != "cells" and last.stride > 1 else 0
+    block += (
+        0 if in_place else costs.copy(sums, store_run, dtype) + costs.memory(sums * dtype.itemsize)
+    )
+    if problem.kind == "grad_weight":
+        block += costs.copy(weights * (bands + 2), 64, dtype)
+
+    extents = (problem.groups, problem.filters, problem.batch, *(axis.out for axis in whole))
+    counts = list(map(ceil_div, extents, shape))
+    threads = min(threads, prod(counts))
+    rearranged = layout.band or (layout.taps_major and channels > 1 and problem.taps > 1)
+    arranging = (
+        costs.copy(weights, 1, dtype) * max(threads, counts[0] * counts[1]) * bool(rearranged)
+    )
+    work = block * prod(extents) / prod(shape) + arranging + costs.memory(problem.nbytes)
+    outs[layout.axis] *= band
+    products = weights * bands if problem.kind == "grad_weight" else 0
+    return layout._replace(
+        shape=(samples, groups, filters, *outs),
+        threads=threads,
+        scratch_bytes=(3 * patch + matrix + 2 * weights + products) * dtype.itemsize + 8 * sums,
+        weight_bytes=weights * dtype.itemsize,
+        seconds=costs.call(work, threads, prod(counts)),
+    )
+
+
 def _band(problem: Problem, form: Form, dtype: DType) -> int:
     """The band with the cheapest products, or 0 if the window is too wide for any."""
     axis = problem.axes[0 if form == "rows" else -1]
     others = problem.channels * problem.taps // axis.taps
 
     def cost(band: int) -> float:
-        wide, rows = widened(axis, band), problem.filters * band
-        if form == "rows":
-            return wide.out * product_seconds(rows, others * wide.taps, 256, dtype)
-        gather = copies.seconds(256 * others * wide.taps, wide.taps, dtype)
-        return wide.out * (gather + product_seconds(256, others * wide.taps, rows, dtype))
+        wide = widened(axis, band)
+        terms, layout = others * wide.taps, Layout(form, band, True)
+        gather = 0 if form == "rows" else costs.copy(256 * terms, wide.taps, dtype)
+        product = _product_seconds(problem, layout, problem.filters * band, terms, 256, dtype)
+        return (gather + product) * (wide.out if wide.out * band == axis.out else wide.out + 1)
 
     bands = (2, 4, 6, 7, 8, 12, 16) if form == "rows" else (2, 4, 8, 16, 32, 64, 128)
     fitting = (
@@ -195,24 +213,28 @@ def _band(problem: Problem, form: Form, dtype: DType) -> int:
     return min(fitting, key=cost, default=0)
 
 
-def options(problem: Problem, banded: bool, dtype: DType, flipped: bool = False) -> list[Layout]:
-    """The layouts, with or without a band, that can run a forward convolution."""
-    if problem.channels * problem.taps > MAX_TERMS:
-        return []
-    if not banded:
-        found = [Layout("planes", 0, flipped), Layout("cells", 0, problem.channels > 1)]
-        first = problem.axes[0]
-        if problem.rank > 1 and first.dilation == 1 and first.taps > first.stride:
-            found.append(Layout("rows", 1, True))
+def _forms(problem: Problem, banded: bool, dtype: DType, flipped: bool) -> Iterator[Layout]:
+    first = problem.axes[0]
+    if banded:
+        if band := _band(problem, "cells", dtype):
+            yield Layout("cells", band, problem.channels_last)
+        band = _band(problem, "rows", dtype) if problem.rank > 1 else 0
     else:
-        forms: list[Form] = ["cells", "rows"] if problem.rank > 1 else ["cells"]
-        bands = ((form, _band(problem, form, dtype)) for form in forms)
-        found = [
-            Layout(form, band, form == "rows" or problem.channels_last)
-            for form, band in bands
-            if band
-        ]
-    return [_planned(problem, layout, dtype) for layout in found]
+        yield Layout("planes", 0, flipped)
+        yield Layout("cells", 0, problem.channels > 1)
+        band = int(problem.rank > 1 and first.dilation == 1 and first.taps > first.stride)
+    if band:
+        yield Layout("rows", band, True)
+
+
+def options(
+    problem: Problem, banded: bool, dtype: DType, flipped: bool = False
+) -> Iterator[Layout]:
+    """The layouts that can run a problem. Unless `banded`, their weights gain no zeros."""
+    for layout in _forms(problem, banded, dtype, flipped):
+        yield (planned := _planned(problem, layout, dtype))
+        if planned.shape[0] > 1 and not problem.channels_last:
+            yield _planned(problem, layout._replace(one_sample=True), dtype)
 
 
 @lru_cache(512)

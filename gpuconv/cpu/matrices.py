@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from ..dtypes import Array, DType
 from ..geometry import Axis, round_up
-from ..patches import Block, slices
+from ..patches import Block, box, slices, trailing
 from ..problem import Problem
 from .columns import Columns, order_of
 from .copies import copy
@@ -63,7 +63,7 @@ class Matrices:
         self._along = problem.axes[layout.axis]
         self._check = check and layout.band > 0 and (layout.band > 1 or self._along.dilation > 1)
         shape, rank, band = list(map(len, block)), problem.rank, layout.band
-        self._crop = (..., *(slice(n) for n in shape[3:]))
+        self._crop = trailing(box(shape))
         axes = [axis.part(some) for axis, some in zip(problem.axes, block[3:], strict=True)]
         bands = 1
         if band:
@@ -74,7 +74,9 @@ class Matrices:
         terms = _term_order(layout)
         order = order_of(rank, f"G N out {terms}" if layout.form == "cells" else f"G {terms} N out")
         counts = (shape[0], shape[1], problem.channels)
-        self._columns = Columns(counts, axes, problem.padding_mode, order, dtype)
+        self._columns = Columns(
+            counts, axes, problem.padding_mode, order, dtype, problem.channels_last
+        )
         self._rows = (
             _overlapping(self._columns.bind, wide._replace(size=0, before=0))
             if layout.form == "rows"
@@ -166,9 +168,9 @@ class Matrices:
         groups, filters, *terms = shape
         at = 1 + layout.axis % (len(terms) - 1)
         terms[at] = widened(along, layout.band).taps
-        order = [*range(4, 3 + len(terms)), 3] if layout.taps_major else range(3, 3 + len(terms))
+        inner = [*range(4, 3 + len(terms)), 3] if layout.taps_major else range(3, 3 + len(terms))
         # BLAS is fastest when the product's inner axis is also this matrix's.
-        order = (0, *order, 1, 2) if self._turned else (0, 1, 2, *order)
+        order = (0, *inner, 1, 2) if self._turned else (0, 1, 2, *inner)
         full = (groups, layout.band, filters, *terms)
         stored = np.zeros([full[axis] for axis in order], self._dtype)
         strides = [stored.strides[order.index(axis)] for axis in range(len(full))]

@@ -7,7 +7,18 @@ import numpy as np
 
 from ..dtypes import Array, DType
 from ..geometry import Axis, ceil_div
-from ..patches import Block, Patch, block_shape, box, covering, cut, rebased, slices
+from ..patches import (
+    Block,
+    Patch,
+    block_shape,
+    box,
+    covering,
+    cube_shape,
+    cut,
+    rebased,
+    slices,
+    trailing,
+)
 from ..problem import Operands, Problem, Shape
 from .folding import RunPart, fold_in_parts
 from .results import write
@@ -75,10 +86,7 @@ def _part_shape(problem: Problem, extents: Shape, limit_bytes: int) -> Shape:
     shape = block_shape(
         (extents[0], groups, filters, *extents[3:]), cost, limit=limit, order=(0, 1)
     )
-    while cost(shape) > limit and max(shape[3:]) > 1:  # Cubes have the smallest halos.
-        at = shape.index(max(shape[3:]), 3)
-        shape = (*shape[:at], ceil_div(shape[at], 2), *shape[at + 1 :])
-    return shape
+    return cube_shape(shape, cost, limit, 3)
 
 
 def _real_cells(axis: Axis) -> range:
@@ -104,7 +112,7 @@ def _input_of(problem: Problem, x: Array, outputs: Sequence[range]) -> tuple[Pro
         return part.but(axes=patch.axes, padding_mode="zeros"), copy, ()
     mode = problem.padding_mode if any(axis.padded for axis in axes) else "zeros"
     part = part.but(axes=tuple(rebased(*pair) for pair in pairs), padding_mode=mode)
-    return part, x[(..., *slices(cells))], cells
+    return part, x[trailing(cells)], cells
 
 
 def _run_forward(problem: Problem, operands: Operands[Any], block: Block, run: RunPart) -> None:
@@ -153,7 +161,7 @@ def _run_transposed(problem: Problem, operands: Operands[Any], block: Block, run
     wider = np.empty_like(target, part.dtype, shape=part.shapes.x)
     run(part, views._replace(x=wider))
     own = (range(a.start - b.start, a.stop - b.start) for a, b in zip(block[3:], held, strict=True))
-    write(wider[(..., *slices(own))], target, part.dtype)
+    write(wider[trailing(own)], target, part.dtype)
 
 
 def _sum_parts(problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart) -> None:

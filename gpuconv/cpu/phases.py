@@ -8,7 +8,7 @@ from typing import Any
 
 from ..dtypes import is_whole
 from ..host import Run
-from ..patches import phase_problem, slices
+from ..patches import phase_problem, trailing
 from ..problem import Operands, Problem
 from . import direct
 from .forward import Prepare
@@ -42,8 +42,8 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     steps = []
     for phases in product(*per_axis):
         part = phase_problem(problem, phases)
-        cells, taps = slices(p.cells for p in phases), slices(p.taps for p in phases)
-        steps.append((part, prepared(part), (..., *cells), (..., *taps)))
+        cells, taps = trailing(p.cells for p in phases), trailing(p.taps for p in phases)
+        steps.append((part, prepared(part), cells, taps))
 
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]

@@ -23,11 +23,17 @@ def arranged(cells: Array, shape: Shape, order: Shape) -> Array:
     return stored.transpose([order.index(axis) for axis in range(len(order))])
 
 
+class Cancelled(Exception):
+    """Another thread of this call has failed or was interrupted."""
+
+
 class Scratch:
     """Named buffers for one thread. Asking for a name again gives the same memory."""
 
     def __init__(self) -> None:
         self.nbytes = 0
+        self.failures: list[BaseException] = []
+        """Of the call that this thread works for."""
         self._buffers: dict[str, Array] = {}
         self._views: dict[Any, Any] = {}
 
@@ -46,6 +52,11 @@ class Scratch:
         if views is None:
             self._keep(bind, views := bind(self))
         return views
+
+    def checkpoint(self) -> None:
+        """Call this in long loops: only the main thread sees Ctrl-C, and it waits for the rest."""
+        if self.failures:
+            raise Cancelled
 
     def _keep(self, key: Any, views: Any) -> None:
         if len(self._views) >= _KEPT_VIEWS:

@@ -4,172 +4,154 @@ A ufunc is four times as fast on flat arrays as on short rows. So a pass slides 
 whole flattened block, wasting the cells where it wraps, and a copy then picks out the outputs.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from math import isnan, prod
 from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, DType, is_whole
+from ..dtypes import Array, is_whole
 from ..geometry import Axis, as_slice, round_up
 from ..host import Run
-from ..patches import Block, Patch, block_shape, compact, slices
+from ..patches import Block, Patch, block_shape, compact, covering, rebased, slices, trailing
 from ..problem import Operands, Problem, Shape
-from . import pooling
+from . import costs, pooling
 from .columns import load
-from .copies import copy, every_nth, paired
+from .copies import copy, every_nth
+from .pooling import Work
 from .results import write
 from .scratch import Scratch, arranged
-from .threads import Grid, run_blocks, shared_evenly, worthwhile
+from .threads import shared_evenly, worthwhile
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 3 << 19
 _MAX_WINDOW = 1 << 18
-_LONG_ROW = 512
-
-Step = Callable[[], Any]
-_Views = tuple[Array, Array, list[Step], Array]
+_LONG_ROW = 1024
+"""From this length on, a ufunc on rows is as fast as on flat arrays (measured on Zen 5)."""
 
 
-class _Passes:
-    """Records the NumPy calls that pool a block, on views of three flat buffers."""
-
-    def __init__(self, buffers: list[Array], shape: list[int], combine: np.ufunc) -> None:
-        self.steps: list[Step] = []
-        self.cells, *self._free = buffers
-        self.shape, self._combine = shape, combine
-
-    def _emit(self, first: Array, second: Array, out: Array) -> None:
-        self.steps.append(partial(self._combine, first, second, out=out))
-
-    def _replace(self, cells: Array) -> None:
-        self._free.append(self.cells)
-        self.cells = cells
-
-    def _other(self, *used: Array | None) -> Array:
-        return next(b for b in (*self._free, self.cells) if all(b is not u for u in used))
-
-    def slide(self, taps: int, gap: int) -> None:
-        """Combine each cell with the next `taps - 1`, `gap` apart, by doubling the width."""
-        if taps == 1:
-            return
-        size, cells = prod(self.shape), self.cells
-        wide, width = cells, 1
-        for bit in bin(taps)[3:]:
-            target = self._other(cells, wide)
-            count = size - (2 * width - 1) * gap
-            self._emit(wide[:count], wide[width * gap :][:count], target[:count])
-            wide, width = target, 2 * width
-            if bit == "1":
-                count -= gap
-                self._emit(wide[:count], cells[width * gap :][:count], wide[:count])
-                width += 1
-        self._free = [buffer for buffer in self._free if buffer is not wide]
-        self._replace(wide)
-
-    def along(self, number: int, axis: Axis) -> None:
-        outer, inner = prod(self.shape[:number]), prod(self.shape[number + 1 :])
-        length = self.shape[number]
-        rows = self.cells[: outer * length * inner].reshape(outer, length, inner)
-        if axis.stride > 1 and inner >= _LONG_ROW and 1 < axis.taps <= 2 * axis.stride:
-            target = self._free.pop()
-            out = target[: outer * axis.out * inner].reshape(outer, axis.out, inner)
-            first, *others = (rows[:, as_slice(axis.positions(tap))] for tap in range(axis.taps))
-            for other in others:
-                self._emit(first, other, out)
-                first = out
-            self.shape[number] = axis.out
-        else:
-            self.slide(axis.taps, axis.dilation * inner)
-            if axis.stride == 1 and length < 1.2 * axis.out:
-                return
-            target = self._free.pop()
-            if inner == 1 and length % axis.stride == 0 and axis.stride > 1:
-                self.shape[number] //= axis.stride
-                pair = every_nth(target[: prod(self.shape)], self.cells, axis.stride)
-            else:
-                self.shape[number] = axis.out
-                rows = self.cells[: rows.size].reshape(rows.shape)[:, as_slice(axis.positions(0))]
-                pair = paired(target[: rows.size].reshape(rows.shape), rows)
-            self.steps.append(partial(pair[0].__setitem__, ..., pair[1]))
-        self._replace(target)
+def _other(buffers: list[Array], *used: Array) -> Array:
+    return next(buffer for buffer in buffers if all(buffer is not cells for cells in used))
 
 
-@lru_cache(256)
-def _binder(
-    counts: Shape, axes: tuple[Axis, ...], channels_last: bool, dtype: DType, combine: np.ufunc
-) -> Callable[[Scratch], _Views]:
-    spatial = range(3, 3 + len(axes))
-    order = (0, *spatial, 1, 2) if channels_last else (0, 1, 2, *spatial)
-    held = (*counts, *(axis.size for axis in axes))
-    if not channels_last:
-        held = (*held[:-1], round_up(held[-1], axes[-1].stride))
-
-    def bind(scratch: Scratch) -> _Views:
-        buffers = [
-            scratch.array(name, (prod(held),), dtype) for name in ("patch", "columns", "sums")
-        ]
-        patch = arranged(buffers[0], held, order)[..., : axes[-1].size]
-        passes = _Passes(buffers, [held[axis] for axis in order], combine)
-        for number, axis in zip(spatial, axes, strict=True):
-            passes.along(order.index(number), axis)
-        shape = tuple(passes.shape[order.index(axis)] for axis in range(len(order)))
-        result = arranged(passes.cells, shape, order)[(..., *(slice(a.out) for a in axes))]
-        return buffers[0], patch, passes.steps, result
-
-    return bind
+def _slide(
+    combine: np.ufunc, cells: Array, size: int, taps: int, gap: int, buffers: list[Array]
+) -> Array:
+    """Combine each cell with the next ``taps - 1``, `gap` apart, by doubling the width."""
+    wide, width = cells, 1
+    for bit in bin(taps)[3:]:
+        target, count = _other(buffers, cells, wide), size - (2 * width - 1) * gap
+        combine(wide[:count], wide[width * gap :][:count], out=target[:count])
+        wide, width = target, 2 * width
+        if bit == "1":
+            count -= gap
+            combine(wide[:count], cells[width * gap :][:count], out=wide[:count])
+            width += 1
+    return wide
 
 
-_Work = Callable[[Operands[Any], Scratch], None]
+def _pool_axis(
+    combine: np.ufunc, cells: Array, shape: Shape, axis: Axis, buffers: list[Array]
+) -> tuple[Array, int]:
+    """Pool the middle axis of ``(outer, length, inner)``. Its new length may exceed `axis.out`."""
+    outer, length, inner = shape
+    size, pooled = outer * length * inner, (outer, axis.out, inner)
+    if axis.stride > 1 and inner >= _LONG_ROW and 1 < axis.taps <= 2 * axis.stride:
+        rows, target = cells[:size].reshape(shape), _other(buffers, cells)
+        first, *others = (rows[:, as_slice(axis.positions(tap))] for tap in range(axis.taps))
+        for other in others:
+            first = combine(first, other, out=target[: prod(pooled)].reshape(pooled))
+        return target, axis.out
+    cells = _slide(combine, cells, size, axis.taps, axis.dilation * inner, buffers)
+    if axis.stride == 1 and length < 1.3 * axis.out:
+        return cells, length
+    target = _other(buffers, cells)
+    if inner == 1 and axis.stride > 1 and length % axis.stride == 0:
+        np.copyto(*every_nth(target[: size // axis.stride], cells, axis.stride), casting="unsafe")
+        return target, length // axis.stride
+    rows = cells[:size].reshape(shape)[:, as_slice(axis.positions(0))]
+    copy(target[: rows.size].reshape(pooled), rows)
+    return target, axis.out
 
 
-def _prepared(problem: Problem, block: Block, combine: np.ufunc) -> tuple[Patch, Any]:
+class _Planes:
+    """Some windows on some planes, pooled in three flat buffers."""
+
+    def __init__(self, problem: Problem, planes: Block, axes: list[Axis]) -> None:
+        self._patch, self._dtype = Patch(axes), problem.sum_dtype
+        *sizes, last = self._patch.shape
+        spatial = range(3, 3 + problem.rank)
+        self._order = (0, *spatial, 1, 2) if problem.channels_last else (0, 1, 2, *spatial)
+        # Rows of whole strides let the last axis be picked from the flat array.
+        last = last if problem.channels_last else round_up(last, self._patch.axes[-1].stride)
+        self._shape = (*map(len, planes), *sizes, last)
+        self._crop = trailing(range(axis.out) for axis in axes)
+
+    def _buffers(self, scratch: Scratch) -> list[Array]:
+        shape = (prod(self._shape),)
+        return [scratch.array(name, shape, self._dtype) for name in ("patch", "columns", "sums")]
+
+    def load(self, x: Array, blank: Any, scratch: Scratch) -> tuple[Array, list[Array]]:
+        """The padded input as a flat array, which is `x` itself if possible, and the buffers."""
+        buffers = scratch.bound(self._buffers)
+        if self._patch.view is not None and x.dtype == self._dtype and x.flags.aligned:
+            view = x[self._patch.view]
+            if view.shape == self._shape and view.transpose(self._order).flags.c_contiguous:
+                return view.transpose(self._order).ravel(), buffers
+        held = arranged(buffers[0], self._shape, self._order)[..., : self._patch.shape[-1]]
+        load(self._patch, x, held, buffers[0], blank, everything=held.size < len(buffers[0]))
+        return buffers[0], buffers
+
+    def pool(self, combine: np.ufunc, cells: Array, buffers: list[Array]) -> Array:
+        shape = list(self._shape)
+        for number, axis in enumerate(self._patch.axes, 3):
+            stored, at = [shape[i] for i in self._order], self._order.index(number)
+            rows = prod(stored[:at]), stored[at], prod(stored[at + 1 :])
+            cells, shape[number] = _pool_axis(combine, cells, rows, axis, buffers)
+        return arranged(cells, tuple(shape), self._order)[self._crop]
+
+
+def _windows(problem: Problem, block: Block) -> _Planes:
     pairs = zip(pooling.real_axes(problem), block[3:], strict=True)
-    patch, counts = Patch([axis.part(some) for axis, some in pairs]), tuple(map(len, block[:3]))
-    return patch, _binder(counts, patch.axes, problem.channels_last, problem.sum_dtype, combine)
+    return _Planes(problem, block[:3], [axis.part(some) for axis, some in pairs])
 
 
-def _maxima(problem: Problem, block: Block) -> _Work:
-    index, dtype, blank = slices(block), problem.dtype, pooling.lowest(problem.dtype)
-    patch, bind = _prepared(problem, block, np.maximum)
+def _maxima(problem: Problem, block: Block) -> Work:
+    index, planes, dtype = slices(block), _windows(problem, block), problem.dtype
     floats, bits = not is_whole(dtype), np.dtype(f"i{problem.sum_dtype.itemsize}")
-    negative_zero = np.iinfo(bits).min
+    blank, negative_zero = pooling.lowest(dtype), np.iinfo(bits).min
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
-        cells, held, steps, result = scratch.bound(bind)
-        load(patch, operands.x[index[:2]], held, cells, blank, everything=held.size < cells.size)
+        cells, buffers = planes.load(operands.x[index[:2]], blank, scratch)
         # Which of two zeros or two NaNs `np.maximum` returns is up to the processor.
         if not floats or cells.view(bits).min() != negative_zero:
-            for step in steps:
-                step()
-            write(result, target := operands.y[index], dtype)
-            if not floats or not isnan((target if target.dtype == result.dtype else result).min()):
+            maxima, target = planes.pool(np.maximum, cells, buffers), operands.y[index]
+            write(maxima, target, dtype)
+            if not floats or not isnan((target if target.dtype == maxima.dtype else maxima).min()):
                 return
-        pooling.in_order(problem, block)(operands, scratch)
+        pooling.maxima_in_order(problem, block, operands, scratch)
 
     return work
 
 
-def _averages(problem: Problem, block: Block) -> _Work:
-    index, divisor = slices(block), pooling.divisors(problem, block[3:])
-    patch, bind = _prepared(problem, block, np.add)
+def _averages(problem: Problem, block: Block) -> Work:
+    index, planes, dtype = slices(block), _windows(problem, block), problem.dtype
+    divisor = pooling.divisors(problem, block[3:])
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
-        cells, held, steps, result = scratch.bound(bind)
-        load(patch, operands.x[index[:2]], held, cells, 0)
-        for step in steps:
-            step()
+        sums = planes.pool(np.add, *planes.load(operands.x[index[:2]], 0, scratch))
         target = operands.y[index]
-        if target.dtype == result.dtype == problem.dtype and not result.flags.c_contiguous:
-            copy(target, result)
-            target /= divisor
+        if not target.dtype == sums.dtype == dtype:
+            write(sums / divisor, target, dtype)
+        elif sums.flags.c_contiguous or problem.channels_last:
+            np.divide(sums, divisor, out=target)
         else:
-            write(np.divide(result, divisor, out=result), target, problem.dtype)
+            copy(target, sums)
+            target /= divisor
 
     return work
 
 
-def _plane_averages(problem: Problem, block: Block) -> _Work:
+def _plane_averages(problem: Problem, block: Block) -> Work:
     """With one window in a plane, its sum is a product with ones."""
     index, dtype, divisor = slices(block), problem.sum_dtype, pooling.divisors(problem, block[3:])
     cells = Patch(axes := pooling.real_axes(problem)).view
@@ -177,8 +159,25 @@ def _plane_averages(problem: Problem, block: Block) -> _Work:
 
     def work(operands: Operands[Any], _: Scratch) -> None:
         x, target = operands.x[index[:2]][cells], operands.y[index]
-        sums = np.matmul(x.astype(dtype, copy=False).reshape(*x.shape[:2], -1), ones)
-        write(sums.reshape(target.shape) / divisor, target, problem.dtype)
+        rows = x.astype(dtype, copy=False).reshape(*x.shape[:2], -1)
+        write((rows @ ones).reshape(target.shape) / divisor, target, problem.dtype)
+
+    return work
+
+
+def _shares(problem: Problem, block: Block) -> Work:
+    """At stride 1, the gradient of an average is a sum over one phase's windows."""
+    axes, index = pooling.real_axes(problem), slices(block)
+    outputs = list(map(covering, axes, block[3:]))
+    pairs = zip(axes, outputs, block[3:], strict=True)
+    phases = [rebased(axis.part(some), cells).phase(0).axis for axis, some, cells in pairs]
+    planes, divisor = _Planes(problem, block[:3], phases), pooling.divisors(problem, outputs)
+    source, dtype = (*index[:3], *slices(outputs)), problem.sum_dtype
+
+    def work(operands: Operands[Any], scratch: Scratch) -> None:
+        shares = operands.y[source].astype(dtype, copy=False) / divisor
+        sums = planes.pool(np.add, *planes.load(shares, 0, scratch))
+        write(sums, operands.x[index], problem.dtype)
 
     return work
 
@@ -188,50 +187,52 @@ def _held(axes: list[Axis], outputs: Shape) -> int:
 
 
 def _work(problem: Problem) -> float:
-    """One core's time (fitted on Zen 5)."""
-    axes = pooling.real_axes(problem)
+    """One core's time."""
+    axes, passes, share = pooling.real_axes(problem), 1.0, 1.0
     cells = problem.batch * problem.groups * _held(axes, problem.shapes.y[3:])
-    passes, share = 2.0, 1.0
-    for axis in axes:
+    for axis in axes if problem.windows > 1 or problem.kind == "max_pool" else ():
         passes += share * (axis.taps.bit_length() + axis.taps.bit_count() - 1.5)
         share *= min(1, axis.out / len(axis.reach))
-    return cells * passes * 0.016e-9 * problem.sum_dtype.itemsize
+    return costs.copy(cells * passes, cells, problem.sum_dtype) + costs.memory(problem.nbytes)
 
 
 def seconds(problem: Problem) -> float | None:
     """The modelled time, or None if the problem needs a fixed order or has a huge window."""
-    if problem.transposed or problem.dtypes.indices is not None:
+    if problem.kind == "max_pool":
+        accepted = problem.dtypes.indices is None
+    elif problem.kind == "avg_pool_grad":
+        whole = all(
+            a.before >= 0 and a.end >= a.size and a.span <= _MAX_WINDOW for a in problem.axes
+        )
+        dense = all(axis.stride == 1 for axis in problem.axes)
+        accepted = whole and dense and problem.precision != "reproducible"
+    else:
+        accepted = problem.kind == "avg_pool" and problem.precision != "reproducible"
+    axes = pooling.real_axes(problem)
+    if not accepted or prod(a.span if problem.transposed else a.taps for a in axes) > _MAX_WINDOW:
         return None
-    if problem.kind == "avg_pool" and problem.precision == "reproducible":
-        return None
-    if prod(axis.taps for axis in pooling.real_axes(problem)) > _MAX_WINDOW:
-        return None
-    return 15e-6 + _work(problem) / worthwhile(_work(problem))
+    return 10e-6 + costs.call(_work(problem), worthwhile(_work(problem)), 1)
 
 
 def prepare(problem: Problem) -> Run:
-    axes, extents = pooling.real_axes(problem), problem.shapes.y
-    plan = _maxima if problem.kind == "max_pool" else _averages
+    axes, extents = pooling.real_axes(problem), getattr(problem.shapes, problem.result)
+    plan = {"max_pool": _maxima, "avg_pool": _averages, "avg_pool_grad": _shares}[problem.kind]
     limit = _BLOCK_BYTES // problem.sum_dtype.itemsize
     if plan is _averages and problem.windows == 1:
-        plan, limit = _plane_averages, 4 * limit
+        plan, limit = _plane_averages, 2 * limit
 
     def cost(shape: Shape) -> int:
         return shape[0] * shape[1] * _held(axes, shape[3:])
 
     # Rows that blocks share are pooled twice, so a block is at least a few windows high.
     spatial = range(3, len(extents))
-    least = [min(a.out, 1 + 3 * (a.span - 1) // a.stride) for a in axes]
-    limit = max(limit, min(cost((1, 1, 1, *least)), 4 * _MAX_WINDOW))
+    least = [
+        min(n, 1 + 3 * (a.span - 1) // a.stride) for a, n in zip(axes, extents[3:], strict=True)
+    ]
     order = (0, *spatial, 1) if problem.channels_last else (0, 1, *spatial)
-    floor = (1, min(problem.groups, 64) if problem.channels_last else 1, 1, *least)
-    shape = block_shape(extents, cost, limit=limit, order=order, least=floor)
-    shape = block_shape(
-        shape, cost, limit=max(4 * limit, cost((1,) * len(shape))), order=(1, *spatial)
-    )
+    shape = block_shape(extents, cost, limit=limit, order=order, least=(1, 1, 1, *least))
+    shape = block_shape(shape, cost, limit=4 * max(limit, _MAX_WINDOW), order=spatial)
     threads = worthwhile(_work(problem))
-    grid = Grid(extents, shared_evenly(extents, shape, threads, order), partial(plan, problem))
-    scratch_bytes = 32 * cost(shape) + pooling.SCRATCH_BYTES
-    return lambda operands: run_blocks(
-        lambda work, scratch: work(operands, scratch), grid, threads, scratch_bytes
-    )
+    shape = shared_evenly(extents, shape, threads, order)
+    scratch_bytes = 5 * problem.sum_dtype.itemsize * cost(shape) + pooling.SCRATCH_BYTES
+    return pooling.run_on_grid(extents, shape, partial(plan, problem), threads, scratch_bytes)

@@ -7,9 +7,8 @@ threads would share only the products. We use as many threads as BLAS was allowe
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from math import prod
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ import numpy as np
 from ..geometry import ceil_div
 from ..patches import Block, box
 from ..problem import Shape
+from . import blas
 from .scratch import Scratch, borrow, give_back
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ _SCRATCH_BYTES = 96 << 20
 _SECONDS_PER_THREAD = 60e-6
 """The least work that repays waking a thread (measured on two Zen 5 cores)."""
 _KEPT_PLANS = 1024
+_UFUNC_BUFFER = 1024
+"""NumPy copies rows shorter than its buffer, which doubles the time of long ones."""
 
 
 def worthwhile(seconds: float) -> int:
@@ -90,53 +92,24 @@ class Grid(Sequence[T]):
         return plan
 
 
-@cache
-def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController  # Only now: it takes milliseconds.
-
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
 class _Team:
     """The helper threads and the BLAS limit, both of which belong to the whole process."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.limit = blas.ProcessLimit()
         self.jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.helpers = 0
-        self.calls: set[object] = set()
-        self.allowed: list[int] = []
-        """Each library's own limit, while ours is in force."""
-
-    def enter(self, call: object) -> int:
-        """Hold BLAS to one thread, and say how many it was allowed."""
-        with self.lock:
-            self.calls.add(call)
-            if not self.allowed:
-                self.allowed = [library.get_num_threads() or 1 for library in _libraries()]
-                for library in _libraries():
-                    library.set_num_threads(1)
-            return min(self.allowed, default=CORES)
-
-    def leave(self, call: object) -> None:
-        with self.lock:
-            self.calls.discard(call)
-            if not self.calls:
-                self.restore()
-
-    def restore(self) -> None:
-        for number, count in enumerate(self.allowed):
-            _libraries()[number].set_num_threads(count)
-        self.allowed = []
+        self._lock = threading.RLock()
+        self._helpers = 0
 
     def hire(self, count: int) -> None:
-        with self.lock:
-            while self.helpers < count:
+        with self._lock:
+            while self._helpers < count:
                 threading.Thread(target=self._serve, name="gpuconv", daemon=True).start()
-                self.helpers += 1
+                self._helpers += 1
 
     def _serve(self) -> None:
         np.seterr(all="ignore")
+        blas.hold([], per_thread=True)
         while True:
             self.jobs.get()()
 
@@ -148,66 +121,74 @@ def _after_fork() -> None:
     """The child has none of the threads, and nobody in it will lift their limit."""
     global _team
     inherited, _team = _team, _Team()
-    inherited.restore()
+    blas.restore(inherited.limit.held)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+@np.errstate(all="ignore")  # This restores the buffer size too.
 def run_blocks(
     work: Callable[[T, Scratch], None], blocks: Sequence[T], threads: int, scratch_bytes: float
 ) -> None:
     """Call `work` for each block, on at most `threads` threads that each need so much scratch."""
     team, call = _team, object()
+    own: blas.Held = []
     try:
-        threads = min(threads, team.enter(call), len(blocks), int(_SCRATCH_BYTES / scratch_bytes))
+        team.limit.enter(call)
+        blas.hold(own, per_thread=True)
+        allowed = [count for _, count in (*team.limit.held, *own)]
+        threads = min(threads, *allowed, len(blocks), int(_SCRATCH_BYTES / scratch_bytes))
         _share(work, blocks, team, threads - 1)
     finally:
-        team.leave(call)
+        blas.restore(own)
+        team.limit.leave(call)
 
 
 def _share(
     work: Callable[[T, Scratch], None], blocks: Sequence[T], team: _Team, helpers: int
 ) -> None:
     todo = iter(range(len(blocks)))
-    errors: list[BaseException] = []
+    failures: list[BaseException] = []
 
     def drain() -> None:
         scratch = borrow()
-        try:
-            for index in todo:
-                work(blocks[index], scratch)
-        finally:
-            deque(todo, 0)  # After a failure or Ctrl-C, nobody starts another block.
+        scratch.failures = failures
+        np.setbufsize(_UFUNC_BUFFER)
+        for index in todo:
+            scratch.checkpoint()
+            work(blocks[index], scratch)
+        scratch.failures = []
         give_back(scratch)
 
     if helpers < 1:
         return drain()
 
-    # A helper works only while it holds a seat. The caller takes every seat before it returns, so
-    # it waits for the helpers that came, and not for those that are busy with other calls.
+    # A helper holds its seat while it works. So the caller waits for the helpers that came, and not
+    # for those that are busy with other calls, which will find nothing left to do.
     seats = [threading.Lock() for _ in range(helpers)]
-    free = list(seats)
 
-    def assist() -> None:
-        seat = free.pop()
-        if seat.acquire(blocking=False):
+    def assist(seat: threading.Lock) -> None:
+        with seat:
             try:
                 drain()
-            except BaseException as error:
-                errors.append(error)
-            finally:
-                seat.release()
+            except BaseException as failure:
+                failures.append(failure)
+
+    def wait() -> None:
+        for seat in seats:
+            with seat:
+                pass
 
     team.hire(helpers)
     try:
-        for _ in seats:
-            team.jobs.put(assist)
-        drain()
-    finally:
-        deque(todo, 0)
         for seat in seats:
-            seat.acquire()
-    if errors:
-        raise errors.pop()
+            team.jobs.put(partial(assist, seat))
+        drain()
+        wait()
+    except BaseException as failure:
+        failures.append(failure)
+        wait()
+    if failures:
+        raise failures[0]

@@ -22,8 +22,6 @@ from .scratch import Scratch, arranged
 from .threads import Grid, run_blocks
 
 _SUM_BYTES = 32 << 20
-_BLOCKS_PER_TURN = 64
-"""A thread cannot be stopped within its turn."""
 
 _Turn = tuple[Array, range]
 """A lane's sums for one tile, and the numbers of the blocks to add to them."""
@@ -50,18 +48,18 @@ def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
 
     def work(operands: Operands[Any], turn: _Turn, scratch: Scratch) -> None:
         for number in turn[1]:
+            scratch.checkpoint()
             grid[number].add_gradient(operands.x, operands.y, turn[0], scratch)
 
     def sum_tiles(operands: Operands[Any], groups: range, filters: range) -> Array:
         shape = (lanes, len(groups), len(filters), *problem.shapes.weight[2:])
         sums = arranged(np.zeros(prod(shape), dtype), shape, order)
-        for start in range(0, per_tile, lanes * _BLOCKS_PER_TURN):
-            turns: list[_Turn] = []
-            for g, k in cut(box(shape[1:3]), tile):
-                first = (groups[g[0]] // tile[0] * counts[2] + filters[k[0]] // tile[1]) * per_tile
-                numbers = range(first, first + per_tile)[start:][: lanes * _BLOCKS_PER_TURN]
-                turns += [(sums[(i, *slices((g, k)))], numbers[i::lanes]) for i in range(lanes)]
-            run_blocks(partial(work, operands), turns, layout.threads, layout.scratch_bytes)
+        turns: list[_Turn] = []
+        for g, k in cut(box(shape[1:3]), tile):
+            first = (groups[g[0]] // tile[0] * counts[2] + filters[k[0]] // tile[1]) * per_tile
+            numbers = range(first, first + per_tile)
+            turns += [(sums[i][slices((g, k))], numbers[i::lanes]) for i in range(lanes)]
+        run_blocks(partial(work, operands), turns, layout.threads, layout.scratch_bytes)
         for lane in sums[1:]:
             sums[0] += lane
         return np.asarray(sums[0])

@@ -13,19 +13,19 @@ from numpy.lib.stride_tricks import as_strided
 from ..dtypes import Array, DType, is_whole
 from ..geometry import Axis, ceil_div
 from ..host import Run
-from ..patches import Block, Patch, block_shape, slices
+from ..patches import Block, Patch, block_shape, box, slices, trailing
 from ..problem import Problem, Shape
-from . import forward, gemm
+from . import costs, forward, gemm
 from .columns import load
-from .layouts import product_seconds
 from .scratch import Scratch, arranged
 from .threads import shared_evenly, worthwhile
 
 _TAPS, _OUT, _IN = 3, 4, 6
 _POINTS = (0, 1, -1, 0.5, -2)
 """With infinity. Reciprocal pairs keep the transforms' entries, and so the error, small."""
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 2 << 20
 _MAX_BYTES = 24 << 20
+_SMALL = 96 * 96
 
 
 @cache
@@ -38,6 +38,11 @@ def _transforms(dtype: DType) -> tuple[Array, Array, Array]:
     matrices = np.linalg.inv(evaluate(_IN)).T, evaluate(_TAPS), evaluate(_OUT).T
     first, second, third = (np.ascontiguousarray(matrix, dtype) for matrix in matrices)
     return first, second, third
+
+
+@cache
+def _for_weights(dtype: DType, rank: int) -> Array:
+    return reduce(np.kron, [_transforms(dtype)[1]] * rank)
 
 
 def _along(cells: Array, tiles: int, width: int) -> Array:
@@ -104,15 +109,22 @@ class _Tiles:
         )
         counts = (len(block[0]), len(block[1]), problem.channels, len(block[2]))
         self._bind = _binder(counts, tiles, self._dtype)
-        self._crop = (..., *(slice(len(some)) for some in block[3:]))
+        self._crop = trailing(box(map(len, block)))
 
     def weights(self, weight: Array) -> Array:
         """``(points, G, C, K)``. Points are numbered with the last axis outermost."""
-        groups, filters, channels = weight.shape[:3]
-        taps = weight.transpose(*range(2 + self._rank, 2, -1), 0, 2, 1)
-        taps = np.ascontiguousarray(taps, self._dtype).reshape(_TAPS**self._rank, -1)
-        transform = reduce(np.kron, [_transforms(self._dtype)[1]] * self._rank)
-        return np.matmul(transform, taps).reshape(-1, groups, channels, filters)
+        filters, channels = weight.shape[1:3]
+        # The weight is read in the order in which it lies, in products too small to be packed.
+        turned = abs(weight.strides[1]) > abs(weight.strides[2]) and channels * filters > _SMALL
+        outer, inner = (1, 2) if turned else (2, 1)
+        taps = weight.transpose(0, outer, *range(2 + self._rank, 2, -1), inner)
+        taps = np.ascontiguousarray(taps, self._dtype).reshape(
+            *taps.shape[:2], _TAPS**self._rank, -1
+        )
+        transform = _for_weights(self._dtype, self._rank)
+        points = np.empty((len(transform), *taps.shape[:2], taps.shape[3]), self._dtype)
+        np.matmul(transform, taps, out=points.transpose(1, 2, 0, 3))
+        return points.mT if turned else points
 
     def sums(self, x: Array, weights: Array, y: Array | None, scratch: Scratch) -> Array | None:
         cells, patch, before, inputs, products, after, sums = scratch.bound(self._bind)
@@ -145,7 +157,7 @@ def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
     count, blocks = samples * prod(tiles), prod(map(ceil_div, extents, shape))
     moved = points * count * (channels + filters) * (2 + 24 / min(channels, filters))
     turned = 0 if problem.channels_last else _OUT**problem.rank * count * (channels + filters)
-    block = points * product_seconds(count, channels, filters, dtype)
+    block = points * costs.product(count, channels, filters, dtype)
     block += moved * 0.035e-9 * dtype.itemsize + turned * 0.3e-9
     work = block * problem.groups * prod(extents[1:]) / prod(shape[1:]) / min(threads, blocks)
     weights = problem.groups * problem.filters * channels * points * 0.6e-9
@@ -169,4 +181,4 @@ def seconds(problem: Problem) -> float | None:
 
 
 def prepare(problem: Problem) -> Run:
-    return forward.convolution(problem, _blocks(problem)[0], gemm.without_bands)
+    return forward.convolution(problem, _blocks(problem)[0], gemm.exact)
