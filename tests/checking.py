@@ -4,8 +4,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from gpuconv.cuda.algorithms import TENSOR_CORES
+
 from . import reference
 from .case import dtype_named, real_numbers, whole_numbers
+from .simulator.machine import Machine
 
 FAST_ERROR = {4: 2.0**-10, 8: 2.0**-40}
 """By the bytes of a sum, as a share of the largest sum of absolute products. TF32 sets float32's:
@@ -103,6 +106,18 @@ def noting(note):
         raise
 
 
+def _affordable(plan):
+    """Every candidate, but on the simulator no tensor cores for a large layer of lone channels.
+
+    They would fill a thousandth of each tile there, and simulating the rest takes many seconds.
+    Small layers of that kind, and a real GPU, still run them.
+    """
+    problem = plan.problem
+    wasteful = problem.channels * problem.filters <= 3 and problem.products > 50_000
+    left_out = TENSOR_CORES if wasteful and Machine.active else ()
+    return [name for name in plan.candidates if name not in left_out]
+
+
 def check_algorithms(case, device, trials, only=None, **keywords):
     """Run each `(label, operands, exact)` through every candidate, and return their names.
 
@@ -112,8 +127,9 @@ def check_algorithms(case, device, trials, only=None, **keywords):
     expected = [Expected(case, operands, exact) for _, operands, exact in trials]
     pinned = case.precision == "reproducible" or case.function == "max_pool"
     on_cpu = [case.run(operands, device="cpu") if pinned else None for _, operands, _ in trials]
-    candidates = case.explain(trials[0][1], device=device, **keywords).candidates
-    algorithms = [name for name in candidates if only is None or name in only]
+    plan = case.explain(trials[0][1], device=device, **keywords)
+    only = _affordable(plan) if only is None else only
+    algorithms = [name for name in plan.candidates if name in only]
     failures = []
     for algorithm in algorithms:
         for (label, operands, _), wanted, bits in zip(trials, expected, on_cpu, strict=True):

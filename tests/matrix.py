@@ -45,7 +45,7 @@ conv("dense_odd", (3, 19, 9, 11), (21, 19, 3, 2), stride=(2, 1), padding=[(2, 0)
 conv("dense_tiles", (2, 16, 12, 13), (264, 16, 2, 2), padding="same", bias=True)
 conv("dense_deep", (1, 328, 6, 6), (24, 328, 2, 2), padding="full")
 conv("dense_pointwise", (3, 72, 8, 8), (136, 72, 1, 1), bias=True)
-conv("dense_shortcut", (2, 32, 13, 14), (40, 32, 1, 1), stride=2, **STORED_LAST)
+conv("dense_shortcut", (2, 32, 13, 14), (40, 32, 1, 1), stride=2, quick="x", **STORED_LAST)
 conv("dense_dilated", (1, 16, 17, 16), (32, 16, 3, 3), dilation=(2, 3), **padded(3, "reflect"))
 conv("dense_phases", (1, 16, 20, 23), (24, 16, 5, 4), stride=(3, 2), dilation=(2, 2), padding=2)
 conv("dense_groups", (2, 48, 9, 9), (72, 16, 3, 3), groups=3, stride=2, padding=1, **FUSED)
@@ -74,6 +74,8 @@ conv("dense_fast_strided", (2, 16, 15, 15), (32, 16, 3, 3), stride=2, **FAST)
 conv("dense_reproducible", (2, 12, 12, 11), (20, 12, 3, 3), stride=(1, 2), padding=1, quick="yxw",
      **REPRODUCIBLE, **FUSED)
 conv("dense_mixed", (2, 16, 9, 9), (24, 16, 3, 3), "float16 float32", bias=True)
+conv("dense_wide_bias", (1, 160, 6, 7), (24, 160, 3, 3), "float16 float16 float32", bias=True)
+conv("dense_mixed_pointwise", (2, 16, 8, 8), (24, 16, 1, 1), "uint8 float32")
 conv("dense_out", (2, 16, 9, 10), (24, 16, 3, 3), padding=1, out="int8")
 conv("dense_float16_out", (1, 32, 9, 8), (32, 32, 3, 3), "float16", out="float32", **LAST)
 
@@ -97,7 +99,7 @@ conv("depthwise_last", (2, 40, 19, 21), (40, 1, 3, 3), groups=40, padding=1, qui
      **FUSED)
 conv("depthwise_last_odd", (2, 13, 18, 23), (13, 1, 5, 5), groups=13, stride=2, **LAST,
      **padded(2, "reflect"))
-conv("depthwise_float16", (2, 72, 15, 14), (72, 1, 7, 7), "float16", groups=72, padding=3, **LAST)
+conv("depthwise_float16", (1, 72, 9, 14), (72, 1, 7, 7), "float16", groups=72, padding=3, **LAST)
 conv("depthwise_bfloat16", (2, 4, 35, 72), (4, 1, 5, 5), "bfloat16", groups=4, bias=True,
      **padded("same", "circular"))
 conv("depthwise_float64", (2, 3, 37, 41), (3, 1, 4, 2), "float64", groups=3, padding="same")
@@ -116,7 +118,7 @@ conv("small_groups_last", (1, 32, 15, 17), (32, 8, 3, 3), "float16", groups=4, s
 
 # One-channel filters. A GEMM wastes most of its tile on these, which the simulator pays for, so
 # the largest are "reproducible", which no GEMM accepts.
-conv("filter_reflect", (1, 1, 101, 263), (1, 1, 4, 5), quick="yx", **padded("same", "reflect"))
+conv("filter_reflect", (1, 1, 53, 141), (1, 1, 4, 5), quick="yx", **padded("same", "reflect"))
 conv("filter_31x33", (1, 1, 11, 20), (1, 1, 31, 33), **padded("same", "symmetric"))
 conv("filter_31x33_tiles", (1, 1, 70, 140), (1, 1, 31, 33), padding=3, **REPRODUCIBLE)
 conv("filter_row", (1, 1, 20, 300), (1, 1, 1, 41), **padded("same", "replicate"))
@@ -169,6 +171,7 @@ transposed("decoder", (2, 32, 7, 9), (32, 24, 4, 4), stride=2, padding=1, quick=
 transposed("decoder_float16", (1, 40, 9, 8), (40, 32, 3, 3), "float16", stride=2, padding=1,
            output_padding=1, bias=True, **LAST)
 transposed("decoder_3d", (1, 16, 4, 5, 6), (16, 16, 2, 2, 2), "float64", stride=2, bias=True)
+transposed("decoder_mixed", (2, 16, 8, 8), (16, 24, 1, 1), "uint8 float32", bias=True)
 transposed("decoder_fast", (1, 24, 9, 10), (24, 16, 3, 3), padding="same", **FAST)
 transposed("upsample", (2, 3, 30, 41), (3, 1, 4, 4), groups=3, stride=2, padding="same")
 transposed("upsample_last", (1, 16, 11, 12), (16, 1, 3, 5), "bfloat16", groups=16, stride=(2, 3),

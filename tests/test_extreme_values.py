@@ -148,7 +148,10 @@ LAYERS = select(
 )
 
 
-@on_each_device("case", LAYERS, quick=lambda case: case.quick)
+QUICK = select("dense", "decoder", "conv_grad_input-depthwise_strided", "depthwise_planes")
+
+
+@on_each_device("case", LAYERS, quick=lambda case: case.quick and case in QUICK)
 def test_nan_and_infinity(device, case, only):
     _check(case, device, NON_FINITE, only)
 
@@ -163,6 +166,7 @@ def test_small_and_large_values(device, case, only):
     select(
         *("conv-dense_deep", "conv_grad_input-dense_tiles", "conv_grad_weight-dense_long_sum"),
         *("conv_grad_weight-dense_float16_long_sum", "conv_grad_weight-depthwise_long_sum"),
+        "conv-dense_wide_bias",
     ),
 )
 def test_long_positive_sums(device, case, only):
