@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from gpuconv.cuda import algorithms, runtime
-from gpuconv.cuda.card import REFERENCE_CARDS
+from gpuconv.cuda.card import LAUNCH_SECONDS, REFERENCE_CARDS
 from gpuconv.cuda.compiler import Kernel
 
 from . import sass
@@ -83,7 +83,7 @@ class Finding(NamedTuple):
     algorithm: str
     kernel: Kernel
     blocks: int
-    role: Literal["arithmetic", "memory", "helper", "standby"]
+    role: Literal["arithmetic", "memory", "launch", "helper", "standby"]
     """The first two are the program's main launch, and say what bounds the row."""
     compiled: sass.Compiled
     traffic: Traffic | None
@@ -142,6 +142,8 @@ def _bound(problem, card, compiled):
         if problem.dtype == np.float32 and problem.precision != "fast":
             rate /= 3  # Full accuracy takes three TF32 products.
     arithmetic = problem.products / (rate * card.multiprocessors * card.clock)
+    if max(arithmetic, problem.nbytes / card.bandwidth) < LAUNCH_SECONDS / 10:
+        return "launch"
     bound = not problem.pooling and arithmetic > problem.nbytes / card.bandwidth
     return "arithmetic" if bound else "memory"
 

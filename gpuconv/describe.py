@@ -64,7 +64,7 @@ def _check_bias(bias: Spec | None, filters: int) -> None:
 
 
 def _relu(activation: Any, dtype: DType) -> bool:
-    relu = one_of("activation", activation, (None, "relu")) == "relu"
+    relu: bool = one_of("activation", activation, (None, "relu")) == "relu"
     if relu and dtype.kind == "c":
         raise TypeError(f"activation='relu' needs real data, not {dtype}; leave activation out")
     return relu

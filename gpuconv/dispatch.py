@@ -36,7 +36,7 @@ def run(
     common: Common,
 ) -> Any:
     """Run a public call. One that was seen before costs a dictionary look-up and its work."""
-    out = common.pop("out", None)
+    out: Any = common.pop("out", None)
     # `repr` tells 1 from 1.0 and True, so a call is refused whatever came before it.
     key: list[Any] = [describe, repr((options, common)), os.environ.get("GPUCONV_DEVICE")]
     arrays = []
@@ -45,7 +45,7 @@ def run(
             key.append(None)
             continue
         kind = type(array)
-        if kind is np.ndarray and (array is not out or array.flags.writeable):
+        if kind is np.ndarray and (array is not out or out.flags.writeable):
             key.append((array.shape, array.strides, array.dtype))
         elif kind in _device_types:
             key.append(

@@ -146,7 +146,7 @@ class Axis(NamedTuple):
             np.clip(-((start - position) // self.dilation), 0, self.taps)
             for position in (counted.start, counted.stop)
         )
-        return np.maximum(stop - first, 0)
+        return np.asarray(np.maximum(stop - first, 0))
 
 
 class Phase(NamedTuple):

@@ -6,8 +6,6 @@ from functools import cached_property
 from math import prod
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-import numpy as np
-
 from .dtypes import DType, sum_dtype
 from .geometry import Axis, PaddingMode
 
@@ -107,7 +105,8 @@ class Problem:
     @property
     def dtype(self) -> DType:
         """The dtype of the result."""
-        return np.dtype(getattr(self.dtypes, self.result))
+        dtype: DType = getattr(self.dtypes, self.result)
+        return dtype
 
     @property
     def sum_dtype(self) -> DType:

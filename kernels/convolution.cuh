@@ -10,7 +10,9 @@ struct Convolution {
   Index terms;     // channels * visits
   Strides source_strides, weight_strides;
 
-  // The sum of terms `first`, `first + step` and so on.
+  // The sum of terms `first`, `first + step` and so on. UNTIL_NAN cuts a lost sum short, at the
+  // price of one load in flight at a time.
+  template <bool UNTIL_NAN = false>
   __device__ Sum sum(const Source* source, const Weight* weight, const Cell& cell, Index first = 0,
                      Index step = 1) const {
     Sum sum = 0;
@@ -24,6 +26,7 @@ struct Convolution {
                            : Source{};
       const Weight w = weight[weight_strides({cell.group, cell.channel, channel, term.tap})];
       sum += convert<Sum>(x) * convert<Sum>(w);
+      if (UNTIL_NAN && is_nan(sum)) break;
     }
     return sum;
   }

@@ -25,6 +25,21 @@ struct Results {
     return cells[column / INTERLEAVE * PITCH + row * INTERLEAVE + column % INTERLEAVE];
   }
 
+  __device__ void locate_rows(const Block& block) {
+    for (int row = threadIdx.x; row < ROWS; row += THREADS) {
+      const Place place = block.row_at(block.row + row);
+      offsets[row] = place.other + block.slice * block.p.slice_stride;
+      real[row] = place.real;
+    }
+  }
+
+  // Where a cell goes in the result.
+  __device__ Index offset(const Block& block, int row, int column) const {
+    const Strides& strides = block.p.result_strides;
+    return offsets[row] + (block.column + column) / INTERLEAVE * strides.channel +
+           column % INTERLEAVE * (strides.spatial[RANK - 1] / INTERLEAVE);
+  }
+
   // Deals the cells to the threads, N at a time, and calls `visit(row, column)` for the real ones.
   template <int N, int UNROLL, class Visit>
   __device__ void deal(const Block& block, Visit visit) {
@@ -50,7 +65,7 @@ __device__ inline Sum recompute(const Block& block, Index row, Index column, con
   const Place place = block.row_at(row);
   Sum sum = 0;
 #pragma unroll 1
-  for (Index n = block.first_term; n < block.stop_term; ++n) {
+  for (Index n = block.first_term; n < block.stop_term && !is_nan(sum); ++n) {
     const Place term = block.term_at(n);
     Index offset;
     if (!block.lands(place, term, offset)) continue;
@@ -67,6 +82,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Shared& shared = shared_memory<Shared>();
   const Block block(p);
   if (unneeded(flag) || block.row >= block.rows) return;
+
+  Results& results = shared.results;
+  if (CORE == Core::fma && p.epilogue.mend) {  // Most blocks have nothing to mend.
+    bool marked = false;
+    results.locate_rows(block);
+    __syncthreads();
+    results.deal<1, 4>(block, [&](int row, int column) {
+      marked |= is_nan(result[results.offset(block, row, column)]);
+    });
+    if (!__syncthreads_or(marked)) return;
+  }
 
   const Loader loader(block);
   Multiplier core;
@@ -93,12 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   await_stages<0>();
   __syncthreads();
 
-  Results& results = shared.results;
-  for (int row = threadIdx.x; row < ROWS; row += THREADS) {
-    const Place place = block.row_at(block.row + row);
-    results.offsets[row] = place.other + block.slice * p.slice_stride;
-    results.real[row] = place.real;
-  }
+  results.locate_rows(block);
   const auto finished = [&](Sum sum, int column) {
     const Index filter = min(block.column + Index(column), p.columns - 1) / INTERLEAVE;
     return p.epilogue(sum, p.epilogue.bias_of(bias, block.group, filter));
@@ -108,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     saw_nan |= is_nan(sum);
     results.at(row, column) = finished(sum, column);
   });
-  if (TRANSPOSED && !SPLIT && is_float<Sum> && __syncthreads_or(saw_nan)) {
+  if (TRANSPOSED && PADDED_AXES && !SPLIT && is_float<Sum> && __syncthreads_or(saw_nan)) {
     results.deal<1, 1>(block, [&](int row, int column) {
       if (!is_nan(results.at(row, column))) return;
       const Sum sum = recompute(block, block.row + row, block.column + column, source, weight);
@@ -118,9 +139,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncthreads();
   results.deal<RESULT_COPY, 4>(block, [&](int row, int column) {
     const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
-    const Index filter = (block.column + column) / INTERLEAVE;
-    const Index phase = column % INTERLEAVE * (p.result_strides.spatial[RANK - 1] / INTERLEAVE);
-    p.epilogue.store(result + (results.offsets[row] + filter * p.result_strides.channel + phase),
-                     cells);
+    p.epilogue.store(result + results.offset(block, row, column), cells);
   });
 }

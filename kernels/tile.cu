@@ -7,8 +7,10 @@
 // loads each source row into registers once and applies every tap that reads it. Transposed, its
 // cells cover all stride phases, and which taps land on which is known at compile time.
 //
-// Each cell meets its terms in the reproducible order, provided that CHANNELS is 1 or the other
-// axes have one tap.
+// With TAP_BLOCKS, a window too long for shared memory is staged X.taps taps at a time.
+//
+// Each cell meets its terms in the reproducible order, provided that CHANNELS is 1 or each channel
+// is staged once, and that Y.taps is 1 under TAP_BLOCKS.
 #include "combine.cuh"
 #include "convolution.cuh"
 #include "staging.cuh"
@@ -35,7 +37,8 @@ struct Params {
   Divisor near_plane_blocks;  // those that share cache lines, and so should run together
   Divisor tiles[RANK];        // a tile is one cell thick along the other axes
   Point extents;              // of the result
-  Index outer_visits;
+  Index rounds;               // of staging, for each channel
+  Divisor tap_blocks;
   Index lead_y, lead_x;  // how far the first tile's halo starts before the source does
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
@@ -90,13 +93,15 @@ struct Tile {
 
 template <class T>
 __device__ void stage_source(T* staged, const Source* source, const Winner* winners,
-                             const Params& p, const Tile& tile, Index channel, const Term& outer) {
+                             const Params& p, const Tile& tile, Index channel, const Term& outer,
+                             Index first_tap) {
   const Window& window = p.convolution.window;
   const Strides& strides = p.convolution.source_strides;
   const auto span = [&](int a, Index origin) {
     return Span{origin, TRANSPOSED ? window.axes[a].out : window.axes[a].size, strides.spatial[a]};
   };
-  const Span rows = span(Y_AXIS, tile.source_y), columns = span(X_AXIS, tile.source_x);
+  const Span rows = span(Y_AXIS, tile.source_y),
+             columns = span(X_AXIS, tile.source_x + first_tap * X.dilation / X.up);
   const auto has = [&](const Box& at) {
     return outer.real && tile.plane + at.plane < p.planes && channel + at.channel < p.channels;
   };
@@ -120,13 +125,14 @@ __device__ void stage_source(T* staged, const Source* source, const Winner* winn
 
 // The box's channel axis runs over filters and, faster, source channels.
 __device__ inline void stage_weights(Sum* staged, const Weight* weight, const Params& p,
-                                     const Tile& tile, Index channel, Point tap) {
+                                     const Tile& tile, Index channel, Point tap, Index first_tap) {
   const Strides& strides = p.convolution.weight_strides;
   constexpr int DIRECTION = TRANSPOSED ? -1 : 1;
   tap[Y_AXIS] = TRANSPOSED ? Y.taps - 1 : 0;
-  tap[X_AXIS] = TRANSPOSED ? X.taps - 1 : 0;
+  const Index taps = TAP_BLOCKS ? p.convolution.window.axes[X_AXIS].taps : X.taps;
+  tap[X_AXIS] = TRANSPOSED ? taps - 1 : 0;
   const Span rows{0, Y.taps, DIRECTION * strides.spatial[Y_AXIS]};
-  const Span columns{0, X.taps, DIRECTION * strides.spatial[X_AXIS]};
+  const Span columns{first_tap, taps, DIRECTION * strides.spatial[X_AXIS]};
   stage_box<WEIGHTS, Outside::zeros>(staged, weight, rows, columns, [&](const Box& at) {
     const Index f = tile.filter + unsigned(at.channel) / CHANNELS;
     const Index c = channel + unsigned(at.channel) % CHANNELS;
@@ -171,9 +177,9 @@ struct Patch {
           const int visit = tap_y * X.taps + first + t;
           const TapNumber tap = outer + (TRANSPOSED ? Y.taps * X.taps - 1 - visit : visit);
 #pragma unroll
-          for (int x = 0; x < X.outputs; ++x) {
-            const int under = cell_under(X, x, t);
-            if (under >= 0) combine(cells[f][y][x], window[under], WEIGHTED ? taps[t] : 0, tap);
+          for (int n = 0; n < X.outputs / X.up; ++n) {  // the outputs on which this tap lands
+            const int x = n * X.up + (X.up - (t * X.dilation + X.shift) % X.up) % X.up;
+            combine(cells[f][y][x], window[cell_under(X, x, t)], WEIGHTED ? taps[t] : 0, tap);
           }
         }
       }
@@ -239,8 +245,8 @@ __device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, 
   }
 }
 
-// A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
-// NaN, which is rare, is worked out again by the definition.
+// A transposed tile has zeros where no window is, and a last block of taps has zeros for weights.
+// Inf turns those into NaN. So a NaN, which is rare, is worked out again by the definition.
 __device__ inline void recompute_nans(Result* staged, const Source* source, const Weight* weight,
                                       const Bias* bias, const Params& p, const Tile& tile) {
   constexpr Box ALL = RESULT.extent;
@@ -251,7 +257,7 @@ __device__ inline void recompute_nans(Result* staged, const Source* source, cons
     const Box at{int(rest), channel, y, x};
     if (!tile.in_result(p, at) || !is_nan(staged[result_place(p, at)])) continue;
     const Cell cell = tile.result_cell(p, at);
-    staged[result_place(p, at)] = p.epilogue(p.convolution.sum(source, weight, cell),
+    staged[result_place(p, at)] = p.epilogue(p.convolution.sum<true>(source, weight, cell),
                                              p.epilogue.bias_of(bias, cell.group, cell.channel));
   }
 }
@@ -292,12 +298,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   Patch patch;
   patch.each([](State& state, Box) { state = initial_state(); });
   for (Index channel = 0; channel < (WEIGHTED ? p.channels : 1); channel += CHANNELS) {
-    for (Index visit = 0; visit < (RANK > 2 ? p.outer_visits : 1); ++visit) {
+    for (Index round = 0; round < (RANK > 2 || TAP_BLOCKS ? p.rounds : 1); ++round) {
+      Index visit = round;
+      const Index first_tap = TAP_BLOCKS ? p.tap_blocks.peel(visit) * X.taps : 0;
       const Term outer = window.follow<RANK - 2>(tile.corner, visit);
       if (!outer.real && (TRANSPOSED || !WEIGHTED)) continue;  // Only real zeros are multiplied.
-      if (channel > 0 || visit > 0) __syncthreads();
-      stage_source(shared.in.source, source, winners, p, tile, channel, outer);
-      if (WEIGHTED) stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap);
+      if (channel > 0 || round > 0) __syncthreads();
+      stage_source(shared.in.source, source, winners, p, tile, channel, outer, first_tap);
+      if (WEIGHTED)
+        stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap, first_tap);
       finish_staging();
       constexpr int UNROLL = UNROLL_ROWS && sizeof(Patch) * Y.taps * X.taps < 1024 ? 2 : 1;
 #pragma unroll UNROLL
@@ -326,7 +335,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           return value;
         },
         [&] {
-          if (!WEIGHTED || !TRANSPOSED || !is_float<Sum> || !__syncthreads_or(saw_nan)) return;
+          constexpr bool ADDS_ZEROS = WEIGHTED && is_float<Sum> && (TRANSPOSED || TAP_BLOCKS);
+          if (!ADDS_ZEROS || !__syncthreads_or(saw_nan)) return;
           recompute_nans(shared.result, source, weight, bias, p, tile);
         });
   }

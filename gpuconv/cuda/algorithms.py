@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 from typing import Any
 
@@ -79,6 +80,7 @@ class _Slot:
         return Tensor.dense(self.number, shape, dtype)
 
 
+@lru_cache(maxsize=256)
 def dense_programs(problem: Problem, card: Card) -> dict[str, Program]:
     """The programs for freshly allocated operands, one slot each, in the problem's layout."""
     tensors: dict[str, Tensor] = {}

@@ -58,7 +58,7 @@ HOST_CALL_SECONDS = 150e-6
 
 
 def overlapped(*limits: float) -> float:
-    """The time under several limits. They overlap imperfectly, so the lesser ones count a little."""
+    """The time under several limits. They overlap imperfectly, so the lesser count a little."""
     return float(sum([limit**3 for limit in limits]) ** (1 / 3))
 
 

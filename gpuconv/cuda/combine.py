@@ -62,7 +62,7 @@ class Pass(NamedTuple):
             "OP": f"Op::{self.op}",
             "Source": self.source.dtype,
             "Sum": self.sums,
-            "Result": self.problem.dtype,
+            "Result": self.result.dtype if self.result else self.problem.dtype,
             "Winner": self.winner,
             "TapNumber": INT32 if self.problem.taps < 2**31 else INT64,
             "FIXED_DIVISOR": self.op in ("mean", "spread")

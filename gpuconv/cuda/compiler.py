@@ -136,7 +136,8 @@ def _digest(data: bytes) -> str:
 @cache
 def _temporary_cache() -> Path:
     path, owner = tempfile.mkdtemp(prefix="gpuconv-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+    # A forked child inherits the handler, but not the folder.
+    atexit.register(lambda: shutil.rmtree(path, True) if os.getpid() == owner else None)
     return Path(path)
 
 

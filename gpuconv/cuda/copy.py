@@ -46,7 +46,7 @@ def pack(
 ) -> None:
     """Copy into a target whose fastest axis is `axis`, which is extended with zeros.
 
-    ``"split_tf32"`` writes the low parts `low_offset` cells on, and sets `alarm` if the parts will not do.
+    ``"split_tf32"`` writes the low parts `low_offset` cells on. It sets `alarm` if it marks a cell.
     """
     rows = _axes(source, target, [other for other in memory_order(target) if other != axis])
     columns = _Axis(target.shape[axis], source.steps[axis], 1)

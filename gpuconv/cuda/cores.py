@@ -62,23 +62,9 @@ _MMA = (
     Shape(128, 64, 64, 32, 168),
     *_SMALL,
 )
-_MMA_SPLIT = Shape(128, 128, 64, 32, 255), Shape(128, 64, 64, 32, 255), *_SMALL
+_MMA_SPLIT = Shape(128, 128, 64, 32, 255), Shape(128, 64, 64, 32, 255), *_ROOMY
 _MMA_FLOAT64 = Shape(128, 128, 64, 32, 255), *_WIDE_CELLS
 _WGMMA = Shape(128, 128, 64, 128, 255), Shape(64, 128, 64, 128, 255), Shape(128, 256, 64, 256, 255)
-
-
-def _factor(problem: Problem) -> DType:
-    """16-bit factors stay so, also under a float32 result: their products are exact in float32."""
-    first, second = (d for role, d in problem.dtypes._asdict().items() if role in _factors(problem))
-    return (
-        first
-        if first == second and is_half(first) and problem.sum_dtype == FLOAT32
-        else problem.sum_dtype
-    )
-
-
-def _factors(problem: Problem) -> set[str]:
-    return {"x", "y", "weight"} - {problem.result}
 
 
 def fma(problem: Problem, card: Card) -> Core:
@@ -88,7 +74,7 @@ def fma(problem: Problem, card: Card) -> Core:
 
 
 def mma(problem: Problem, card: Card) -> Core:
-    factor, rate = _factor(problem), card.rates.tensor16 * EFFICIENCY["mma"]
+    factor, rate = problem.dtype, card.rates.tensor16 * EFFICIENCY["mma"]
     require(card.arch >= (75 if factor.name == "float16" else 80))
     if factor == FLOAT64:
         return Core("mma", factor, card.rates.tensor64 * EFFICIENCY["fma"], _MMA_FLOAT64)
@@ -100,14 +86,14 @@ def tf32x3(problem: Problem, card: Card) -> Core:
     """Three TF32 products lose about four roundings a term, which 16 terms or more can hide."""
     summed = {"conv": problem.channels * problem.taps, "grad_input": problem.filters * problem.taps}
     terms = summed.get(problem.kind, problem.batch * problem.windows)
-    require(card.arch >= 80 and _factor(problem) == FLOAT32 and terms >= 16)
+    require(card.arch >= 80 and problem.dtype == FLOAT32 and terms >= 16)
     rate = card.rates.tensor16 * EFFICIENCY["mma"] / 6
     return Core("mma", FLOAT32, rate, _MMA_SPLIT, "split_tf32")
 
 
 def wgmma(problem: Problem, card: Card) -> Core:
     require(card.arch == 90 and problem.kind != "grad_weight")
-    factor, rate = _factor(problem), card.rates.tensor16 * EFFICIENCY["wgmma"]
+    factor, rate = problem.dtype, card.rates.tensor16 * EFFICIENCY["wgmma"]
     if factor == FLOAT32 and problem.precision != "fast":
         return tf32x3(problem, card)._replace(name="wgmma", rate=rate / 6, shapes=_WGMMA[:2])
     require(is_half(factor) or factor == FLOAT32)

@@ -26,7 +26,7 @@ def _alone(axis: Axis, mode: PaddingMode) -> range:
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any], inner: Record) -> None:
-    unfolded = problem.unfolded().but(x=problem.sum_dtype)
+    unfolded = problem.unfolded()
     padded = empty_planes(program, unfolded.shapes.x, problem.sum_dtype, problem.channels_last)
     inner(program, unfolded, operands._replace(x=padded))
     result = operands.x

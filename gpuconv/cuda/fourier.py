@@ -1,6 +1,5 @@
 """Large windows by FFT under "fast": `gpuconv.fft` on CuPy arrays, with an exact standby."""
 
-from functools import partial
 from typing import Any
 
 from .. import fft
@@ -8,6 +7,7 @@ from ..problem import Operands, Problem
 from . import cores, direct, gemm, split, tile
 from .card import ARRAY_STEP_SECONDS, EFFICIENCY
 from .program import INT32, Program, require
+from .runtime import Runtime
 
 _CELLS = 1 << 25
 """In a tile: a padded 256**3 volume fits, in about 1 GiB of float32 scratch."""
@@ -23,8 +23,11 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     seconds = cells * problem.sum_dtype.itemsize / program.card.bandwidth / EFFICIENCY["memory"]
     alarm = program.empty((1,), INT32)
 
-    def convolve(cupy: Any, spoilt: Any, *arrays: Any) -> None:
-        views = Operands(*arrays)
+    def convolve(gpu: Runtime, spoilt: Any, *arrays: Any) -> None:
+        if gpu.capturing():  # A graph would outlive CuPy's temporaries and cuFFT's plans.
+            spoilt[...] = 1
+            return
+        cupy, views = gpu.cupy, Operands(*arrays)
         fft.convolve(cupy, problem, views, _CELLS)
         spoilt[...] = ~cupy.isfinite(getattr(views, problem.result)).all()
 
@@ -32,4 +35,4 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     # One NaN or Inf spreads over a whole transform, so then it is all done again exactly.
     with program.only_if(alarm):
         exact = tile.record, split.record, gemm.algorithm(cores.fma), direct.record
-        program.cheapest(partial(record, problem=problem, operands=operands) for record in exact)
+        program.cheapest(exact, problem, operands)

@@ -14,8 +14,8 @@ from .gemm_plans import Plan, plans
 from .program import INT32, Divisor, Program, Record, require
 from .tensor import Tensor
 
-_MAX_PHASES = 40
-"""With 64-bit indices, this many just fit the 4 KiB of a launch's parameters."""
+_MAX_PHASES = 100
+"""Over all axes. This many just fit a launch's parameters."""
 
 
 def algorithm(choose_core: Callable[[Problem, Card], Core]) -> Record:

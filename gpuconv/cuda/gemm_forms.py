@@ -56,7 +56,7 @@ def _pointwise_forms(problem: Problem) -> Iterator[Form]:
         source, result, weight = params.flow(problem, flat(views))
         return Flow(source.transpose(3, 0, 2, 1), result.transpose(3, 0, 2, 1), weight)
 
-    plain = problem.but(kind="conv", axes=(Axis(1, 1, out=1),))
+    plain = problem.but(kind="conv", axes=(Axis(1, 1, out=1),), y=problem.dtype)
     if problem.kind == "grad_weight":  # Pixels become channels, and samples taps.
         axes = (Axis(batch, batch, out=1),)
         yield Form(

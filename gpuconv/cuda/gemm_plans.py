@@ -44,8 +44,10 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
     least = ceil_div(tiles * core.depth, LONGEST_RUN) if bounded else 1
     factor_cells = (gemm.source.tensor.size + gemm.weight.tensor.size) * (1 + core.split)
     sums = problem.sum_dtype.itemsize
+    # `wgmma` returns at once, so with one tile ahead it would wait for its copies at once too.
+    aheads = (2,) if core.name == "wgmma" else (1, 2) if card.arch >= 80 else (1,)
 
-    for shape, ahead in product(core.shapes, (1, 2) if card.arch >= 80 else (1,)):
+    for shape, ahead in product(core.shapes, aheads):
         if not gemm.terms_adjacent and shape.columns * core.factor.itemsize < _LINE:
             continue
         threads, stages = core.threads(shape), ahead + 1 + (core.name == "wgmma")

@@ -70,8 +70,10 @@ def real_size(axis: Axis) -> int:
 def window(problem: Problem) -> list[Any]:
     """`Window`."""
     return [
-        (real_size(axis), axis.taps, axis.before, axis.out)
-        + tuple(map(Divisor, (axis.stride, axis.dilation, count, _skip(problem, axis))))
+        [
+            (real_size(axis), axis.taps, axis.before, axis.out),
+            [Divisor(n) for n in (axis.stride, axis.dilation, count, _skip(problem, axis))],
+        ]
         for axis, count in zip(problem.axes, visits(problem), strict=True)
     ]
 

@@ -1,5 +1,6 @@
 """Pooling straight from the index map: ``pool.cu``, with one thread or a team for each cell."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,7 +15,7 @@ from .program import Program, require
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     """One thread for each cell. It runs every pooling and gradient."""
     require(problem.pooling)
-    record_passes(program, problem, operands, lambda p, step: _launch(p, step, 1, 1))
+    record_passes(program, problem, operands, partial(_launch, team=1, spacing=1))
 
 
 def record_teams(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -46,11 +47,8 @@ def _launch_teams(program: Program, step: Pass) -> None:
     spacing = 16 if params.stored_last(step.source) else 1
     terms = params.terms(step.problem)
     teams = [team for team in (4, 8, 16, 32, 64, 256, 1024) if 2 * team <= terms] or [1]
-    program.cheapest(
-        (lambda trial, team=team: _launch(trial, step, team, spacing))
-        for team in teams
-        if team * spacing <= 1024
-    )
+    options = (partial(_launch, team=n, spacing=spacing) for n in teams if n * spacing <= 1024)
+    program.cheapest(options, step)
 
 
 def _launch(program: Program, step: Pass, team: int, spacing: int) -> None:

@@ -25,6 +25,7 @@ WORKSPACE = -1
 """The slot of a program's scratch memory: the last pointer."""
 
 INT32 = np.dtype(np.int32)
+_PARAMETER_BYTES = 4096
 _NARROW = 2**30
 """Numbers below this leave 32-bit indices room for a tile's overhang."""
 
@@ -54,7 +55,7 @@ class Launch(NamedTuple):
 
 
 class ArrayStep(NamedTuple):
-    """Work done with CuPy's own functions: ``function(cupy, *arrays)``."""
+    """Work done with CuPy's own functions: ``function(runtime, *arrays)``."""
 
     function: Callable[..., None]
     tensors: tuple[Tensor | None, ...]
@@ -124,6 +125,7 @@ class Program:
         narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < _NARROW
         index = INT32 if narrow else INT64
         packed = _pack(numbers, index)
+        require(packed.nbytes + 8 * (1 + len(tensors)) <= _PARAMETER_BYTES)
         launch = {"THREADS": threads, "SHARED_BYTES": shared_bytes, "PARAMS_BYTES": packed.nbytes}
         kernel = Kernel(
             name,
@@ -136,17 +138,17 @@ class Program:
     def call(
         self, function: Callable[..., None], tensors: Sequence[Tensor | None], seconds: float
     ) -> None:
-        """Record ``function(cupy, *arrays)``, where the arrays are the tensors."""
+        """Record ``function(runtime, *arrays)``, where the arrays are the tensors."""
         self.steps.append(ArrayStep(function, tuple(tensors), seconds))
 
-    def cheapest(self, options: Iterable[Callable[["Program"], None]]) -> None:
-        """Record whichever of several ways is modelled to be the fastest."""
+    def cheapest(self, options: Iterable[Callable[..., None]], *args: Any) -> None:
+        """Record whichever ``option(program, *args)`` is modelled to be the fastest."""
         trials = []
         for record in options:
             trial = copy(self)
             trial.steps = self.steps.copy()
             with suppress(Unsupported):
-                record(trial)
+                record(trial, *args)
                 trials.append(trial)
         require(trials)
         vars(self).update(vars(min(trials, key=lambda trial: trial.seconds)))
@@ -175,7 +177,7 @@ def _bind_step(step: Launch | ArrayStep, gpu: Runtime) -> Callable[[Any, list[in
                 t and gpu.cupy.ndarray(t.shape, t.dtype, memory[t.slot] + t.offset, t.strides)
                 for t in step.tensors
             )
-            step.function(gpu.cupy, *views)
+            step.function(gpu, *views)
 
         return call
 
@@ -199,15 +201,15 @@ def _flatten(params: Iterable[Any]) -> Iterator[Any]:
 
 
 def _pack(numbers: Sequence[Any], index: DType) -> Array:
-    """A one-element structured array, which CuPy passes by value."""
+    """One opaque cell, which CuPy passes by value."""
     bits, words = 8 * index.itemsize, []
     for number in numbers:
         if isinstance(number, Divisor):
             # Granlund and Montgomery's round-up method; `Divisor::divide` is its other half.
             value = max(1, number.value)
             shift = (value - 1).bit_length()
-            words += [value, (((1 << shift) - value) << bits) // value + 1, shift]
+            words += [number.value, (((1 << shift) - value) << bits) // value + 1, shift]
         else:
             words.append(int(number) % (1 << bits))
     packed = np.array(words, f"u{index.itemsize}")
-    return packed.view([("words", packed.dtype, (len(words),))])
+    return packed.view(f"V{packed.nbytes}")

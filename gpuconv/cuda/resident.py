@@ -1,6 +1,7 @@
 """Running a call whose arrays are all on one GPU: no copy to the host, no synchronisation."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -20,7 +21,7 @@ def programs(call: Call, arrays: Sequence[Any], out: Any, card: Card) -> dict[st
         _check_readable(array)
     tensors = [Tensor.like(slot, array) for slot, array in enumerate(arrays)]
     results = [
-        call.allocate(lambda shape, dtype, slot=slot: Tensor.dense(slot, shape, dtype), dtype)
+        call.allocate(partial(Tensor.dense, slot), dtype)
         for slot, dtype in enumerate(call.result_dtypes, len(arrays))
     ]
     if out is not None:

@@ -14,6 +14,8 @@ from .card import REFERENCE_CARDS, Card
 
 INSTALL = "install the `cuda13` extra of gpuconv, or `cuda12` with a driver older than 580"
 _NO_DEVICE = 100  # cudaErrorNoDevice
+_BUSY = 2, 46  # cudaErrorMemoryAllocation, cudaErrorDevicesUnavailable
+_OLDEST = 70  # The first with __grid_constant__.
 
 
 class NoGpuError(RuntimeError):
@@ -65,8 +67,7 @@ class Runtime:
         if key not in self._functions:
             module = self.cupy.RawModule(path=str(compiler.build(kernel)))
             function = module.get_function(kernel.entry)
-            if kernel["SHARED_BYTES"] > 48 << 10:
-                function.max_dynamic_shared_size_bytes = kernel["SHARED_BYTES"]
+            function.max_dynamic_shared_size_bytes = kernel["SHARED_BYTES"]
             self._functions[key] = function
         return self._functions[key]
 
@@ -135,6 +136,7 @@ def _start() -> Runtime:
         if cupy.cuda.runtime.driverGetVersion() == 0:
             raise NoGpuError("no NVIDIA driver is installed; install one, or use the CPU")
         cupy.cuda.runtime.getDeviceCount()
+        cupy.cuda.runtime.memGetInfo()  # This makes the context, which a busy GPU refuses.
         runtime = Runtime(cupy)
         card = runtime.card()
     except NoGpuError:
@@ -142,8 +144,11 @@ def _start() -> Runtime:
     except Exception as error:
         if getattr(error, "status", None) == _NO_DEVICE:
             raise NoGpuError("the driver sees no GPU; check CUDA_VISIBLE_DEVICES") from None
-        cure = f"update the NVIDIA driver, or {INSTALL}"
+        busy = getattr(error, "status", None) in _BUSY
+        cure = "free the GPU" if busy else f"update the NVIDIA driver, or {INSTALL}"
         raise NoGpuError(f"CUDA did not start ({error}); {cure}", broken=True) from error
+    if card.arch < _OLDEST:
+        raise NoGpuError(f"the {card.name} is older than sm_{_OLDEST}; use the CPU", broken=True)
     try:
         targets = compiler.architectures()
     except Exception as error:
@@ -151,7 +156,7 @@ def _start() -> Runtime:
     if card.arch not in targets:
         raise NoGpuError(
             f"NVRTC {compiler.version()} cannot compile for the {card.name} (sm_{card.arch}); "
-            "cards before sm_75 need the `cuda12` extra, and new ones the latest `cuda13`",
+            "sm_70 needs the `cuda12` extra, and new cards the latest `cuda13`",
             broken=True,
         )
     return runtime

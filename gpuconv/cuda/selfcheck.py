@@ -2,32 +2,26 @@
 
 import re
 import warnings
-from functools import lru_cache
 
 import numpy as np
 
-from ..dtypes import DType
+from ..dtypes import Array
 from ..geometry import Axis
 from ..lowering import real_problem
-from ..problem import Operands, Precision, Problem
+from ..problem import Kind, Operands, Problem
 from . import compiler
 from .algorithms import TENSOR_CORES, dense_programs
-from .card import Card
 from .program import Program
 from .runtime import Runtime
 
 
-@lru_cache(maxsize=64)
-def _trial(
-    card: Card, wgrad: bool, dtype: DType, precision: Precision
-) -> tuple[Problem, dict[str, Program]]:
-    """A small problem with ragged tiles in every direction, and its programs."""
+def _trial(problem: Problem) -> Problem:
+    """A small problem on the same core, with ragged tiles in every direction."""
+    real = real_problem(problem)
+    kind: Kind = "grad_weight" if real.kind == "grad_weight" else "conv"
     axes = Axis(9, 3).fit(1, 1), Axis(10, 3).fit(1, 0)
-    dtypes = Operands.of(x=dtype, y=dtype, weight=dtype)
-    problem = Problem(
-        "grad_weight" if wgrad else "conv", axes, 2, 1, 24, 136, dtypes, False, precision
-    )
-    return problem, dense_programs(problem, card)
+    dtypes = Operands.of(x=real.dtype, y=real.dtype, weight=real.dtype)
+    return Problem(kind, axes, 2, 1, 24, 136, dtypes, precision=real.precision)
 
 
 def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool | None:
@@ -37,12 +31,11 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     """
     if algorithm not in TENSOR_CORES:
         return True
-    card, real = gpu.card(), real_problem(problem)
-    # The cores depend on the dtype of the factors, which a fold's wider result does not change.
-    key = card, real.kind == "grad_weight", real.dtype, real.precision
+    card, trial = gpu.card(), _trial(problem)
+    key = card, trial
     if (algorithm, key) in gpu.verdicts:
         return gpu.verdicts[algorithm, key]
-    trial, programs = _trial(*key)
+    programs = dense_programs(trial, card)
     kernel = next(
         step.kernel for step in programs[algorithm].launches if step.kernel.name == "gemm"
     )
@@ -55,15 +48,17 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     elif gpu.capturing():
         return None
     else:
-        results = (_result(gpu, trial, programs[other]) for other in (algorithm, "direct"))
         try:
-            passed = bool(np.array_equal(*results))
+            found, wanted = (
+                _result(gpu, trial, programs[n], kernel["SPLIT"]) for n in (algorithm, "direct")
+            )
+            passed = bool(np.array_equal(found, wanted))
         except gpu.out_of_memory:
             return None
         compiler.store(kernel, name, b"pass" if passed else b"fail")
     if not passed:
         warnings.warn(
-            f"gpuconv's {algorithm!r} kernel for {real.dtype} does not match 'direct' on the "
+            f"gpuconv's {algorithm!r} kernel for {trial.dtype} does not match 'direct' on the "
             f"{card.name}, so it is left out; please report this, with the output of "
             "`python -m gpuconv check`",
             RuntimeWarning,
@@ -73,17 +68,15 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     return passed
 
 
-def _result(gpu: Runtime, problem: Problem, program: Program) -> np.ndarray:
-    """Whole numbers make every order of summation exact. The result starts as NaN."""
-    random = np.random.default_rng(0)
-    arrays = {
-        role: gpu.upload(
-            (
-                np.full(shape, np.nan) if role == problem.result else random.integers(-2, 3, shape)
-            ).astype(problem.dtype)
-        )
-        for role, shape in problem.shapes._asdict().items()
-        if shape is not None
-    }
+def _result(gpu: Runtime, problem: Problem, program: Program, low_parts: bool) -> Array:
+    """Small whole numbers make every order of summation exact. The result starts as NaN."""
+    random, roles = np.random.default_rng(0), ("x", "y", "weight")
+    data = {role: random.integers(-2, 3, getattr(problem.shapes, role)) * 1.0 for role in roles}
+    data[problem.result][...] = np.nan
+    if low_parts:  # One factor of each product gets a fraction that TF32 cannot hold.
+        other, summed = ("weight", 2) if problem.kind == "conv" else ("y", 0)
+        data["x"].swapaxes(0, summed)[0::2] += 2**-12
+        data[other].swapaxes(0, summed)[1::2] += 2**-12
+    arrays = {role: gpu.upload(array.astype(problem.dtype)) for role, array in data.items()}
     program.bind(gpu)(list(arrays.values()))
     return gpu.download(arrays[problem.result]).astype(np.float64)

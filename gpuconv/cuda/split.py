@@ -7,7 +7,7 @@ from ..problem import Operands, Problem, swap, swap_operands
 from . import params, pool, slices
 from .program import Divisor, Program, Unsupported, require
 from .split_search import Search, Tiling
-from .staging import with_two_axes
+from .staging import Access, with_two_axes
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -20,7 +20,8 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     swapped = problem.kind == "conv" and max(16, problem.windows) <= problem.taps
     require(swapped or problem.kind == "grad_weight")
     gradient, views = (swap(problem), swap_operands(operands)) if swapped else (problem, operands)
-    if (best := Search(gradient, views.x, views.y, program.card).best()) is None:
+    search = Search(gradient, Access.of(views.x), Access.of(views.y), program.card)
+    if (best := search.best()) is None:
         raise Unsupported
     result = getattr(operands, problem.result)
     partial = slices.partial_sums(program, result, best.slices, problem.sum_dtype, False)

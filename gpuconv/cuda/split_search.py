@@ -1,16 +1,18 @@
 """The shape of ``split.cu``'s patches, blocks and slices: each is tried against the cost model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from ..dtypes import DType
 from ..geometry import ceil_div, round_up
 from ..problem import Problem
 from .card import L2_BYTES_PER_CLOCK, Card, overlapped
 from .slices import LONGEST_RUN
-from .staging import Access, Box, Slide, Staged, powers_of_two, slide, stage, thread_grids
-from .tensor import Tensor
+from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
 
 # Limits that keep a thread in its registers and a compilation under a second.
 _SUM_WORDS = 64
@@ -48,15 +50,39 @@ class Tiling(NamedTuple):
     slices: int
 
 
+@dataclass(frozen=True)
 class Search:
-    def __init__(self, problem: Problem, x: Tensor, y: Tensor, card: Card) -> None:
-        self.problem, self.card, self.sums = problem, card, problem.sum_dtype
-        self.source, self.gradient = Access.of(x), Access.of(y)
-        self.nbytes = problem.nbytes
-        self.outs = tuple(axis.out for axis in problem.axes)
+    """All that the choice depends on."""
+
+    problem: Problem
+    source: Access
+    gradient: Access
+    card: Card
+
+    @cached_property
+    def sums(self) -> DType:
+        return self.problem.sum_dtype
+
+    @cached_property
+    def outs(self) -> tuple[int, ...]:
+        return tuple(axis.out for axis in self.problem.axes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.problem.nbytes
 
     def best(self) -> Tiling | None:
-        return min(self._tilings(), key=lambda tiling: tiling.seconds, default=None)
+        axes = tuple(a._replace(size=coarse(a.size), out=coarse(a.out)) for a in self.problem.axes)
+        similar = self.problem.but(axes=axes, batch=coarse(self.problem.batch))
+        if (found := _search(replace(self, problem=similar))) is None:
+            return None
+        patch, (planes, channels, _, _) = found.patch, found.source.layout.extent
+        groups = found.gradient.layout.extent.channel // patch.filters
+        patch = patch._replace(whole=self._whole(patch.y.outputs, patch.x.outputs))
+        return self._tiling(patch, planes, channels, groups)
+
+    def _whole(self, rows: int, columns: int) -> bool:
+        return not (self.outs[-2] % rows or self.outs[-1] % columns)
 
     def _patches(self, planes: int) -> Iterator[Patch]:
         y_axis, x_axis = self.problem.axes[-2:]
@@ -77,7 +103,7 @@ class Search:
             x, _ = slide(x_axis._replace(taps=taps_x), False, rx, copy.x)
             if max(y.window(), x.window()) > _WINDOW_CELLS:
                 continue
-            terms, whole = cells * taps_y * taps_x, not (y_axis.out % ry or x_axis.out % rx)
+            terms, whole = cells * taps_y * taps_x, self._whole(ry, rx)
             used, lines = min(x.window(), taps_x * rx), min(y.window(), taps_y * ry)
             loads = lines * min(used, ceil_div(x.window(), word))
             gradient_word = self.gradient.widths(planes, rx)[0]
@@ -95,7 +121,7 @@ class Search:
                 + cells * max(1 / gradient_word, self.gradient.itemsize / 4),
             )
 
-    def _tilings(self) -> Iterator[Tiling]:
+    def tilings(self) -> Iterator[Tiling]:
         problem = self.problem
         for planes in powers_of_two(problem.groups, 32):
             patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
@@ -155,3 +181,8 @@ class Search:
         return Tiling(
             seconds, patch, source, gradient, threads, resident, shared, boxes, tiles, slices
         )
+
+
+@lru_cache(maxsize=1024)
+def _search(search: Search) -> Tiling | None:
+    return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)

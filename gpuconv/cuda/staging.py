@@ -194,6 +194,14 @@ def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -
     return Box(*spread)
 
 
+def coarse(size: int) -> int:
+    """A size above 64, rounded up to three binary digits.
+
+    Searches run on coarse sizes, so that inputs of ever new lengths share searches and kernels.
+    """
+    return size if size <= 64 else round_up(size, 1 << size.bit_length() - 3)
+
+
 def powers_of_two(up_to: int, most: int) -> list[int]:
     """1, 2, 4... as far as the first that covers `up_to`, and no further than `most`."""
     return [1 << n for n in range(min(power_of_two(up_to), most).bit_length())]
@@ -220,9 +228,12 @@ def thread_grids(
     )
 
 
+def with_one_row(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:
+    """The same problem with an axis of one cell before the last."""
+    lifted = operands.map(lambda tensor: tensor[..., None, :])._replace(bias=operands.bias)
+    return problem.but(axes=(*problem.axes[:-1], Axis(1, 1, out=1), problem.axes[-1])), lifted
+
+
 def with_two_axes(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:
     """Tiles have two axes, so a signal becomes an image with one row."""
-    if problem.rank > 1:
-        return problem, operands
-    lifted = operands.map(lambda tensor: tensor[..., None, :])._replace(bias=operands.bias)
-    return problem.but(axes=(Axis(1, 1, out=1), *problem.axes)), lifted
+    return with_one_row(problem, operands) if problem.rank == 1 else (problem, operands)

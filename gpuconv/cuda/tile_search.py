@@ -1,15 +1,18 @@
 """The shape of ``tile.cu``'s patches, blocks and staging: each is tried against the cost model."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..geometry import ceil_div, round_up
+from ..dtypes import DType
+from ..geometry import Axis, ceil_div, round_up
 from . import params
 from .card import L2_BYTES_PER_CLOCK, Card, overlapped
 from .combine import Pass
-from .staging import Access, Box, Slide, Staged, powers_of_two, slide, stage, thread_grids
+from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
 from .tensor import Tensor, dense_strides
 
 # Limits that keep a thread in its registers and a compilation under a second.
@@ -55,44 +58,98 @@ class Tiling(NamedTuple):
     """Filter blocks, near plane blocks, tiles along each axis, and far plane blocks."""
 
 
+@dataclass(frozen=True)
 class Search:
-    def __init__(self, step: Pass, card: Card) -> None:
-        self.step, self.card, self.problem = step, card, step.problem
-        problem, sums = step.problem, step.sums.itemsize
-        self.planes, self.channels = prod(step.source.shape[:2]), step.source.shape[2]
-        self.filters, self.extents = step.target.shape[2], step.target.shape[3:]
-        self.outer_visits = prod(params.visits(problem)[:-2])
-        self.weighted, self.nbytes = step.op == "convolve", step.nbytes
-        tagged = 2 * max(sums, 4)
-        self.state_words = (tagged if step.op == "argmax" else sums) // 4
-        self.source = Access.of(step.source)
+    """All that the choice depends on."""
+
+    card: Card
+    op: str
+    sums: DType
+    transposed: bool
+    axes: tuple[Axis, ...]
+    """The last two, without their sizes."""
+    rounds: int
+    """Of staging, for each channel."""
+    ordered: bool
+    """Whether staging several channels at once would break the reproducible order."""
+    groups: int
+    channels: int
+    filters: int
+    source: Access
+    result: Access
+    result_size: int
+    run_copy: int
+    planes: int
+    extents: tuple[int, ...]
+    nbytes: int
+
+    @classmethod
+    def of(cls, step: Pass, taps: int, card: Card) -> "Search":
+        """`taps` along x are staged at a time."""
+        problem, source = step.problem, Access.of(step.source)
         if step.op in ("route", "spread"):  # These are worked on as they are staged.
-            size = tagged if step.op == "route" else sums
-            self.source = self.source._replace(itemsize=size, along_planes=1, along_x=1)
-        elif params.real_size(problem.axes[-1]) % self.source.along_x and not problem.transposed:
-            self.source = self.source._replace(along_x=1)
+            size = step.sums.itemsize * (2 if step.op == "route" else 1)
+            source = source._replace(itemsize=size, along_planes=1, along_x=1)
+        elif params.real_size(problem.axes[-1]) % source.along_x and not problem.transposed:
+            source = source._replace(along_x=1)
         written = [t for t in (step.result, step.winners if step.op == "argmax" else None) if t]
-        self.result = Access.of(*written)
-        self.result_size = max(problem.dtype.itemsize, *(t.dtype.itemsize for t in written))
-        self.run_copy = min(map(_run_copy, written)) if problem.rank == 2 else 0
+        y, x = (axis._replace(size=0, out=0, overhang=0) for axis in problem.axes[-2:])
+        rounds = prod(params.visits(problem)[:-2]) * ceil_div(x.taps, taps)
+        if taps < x.taps:  # Each block of taps must start as the first does.
+            moved = taps * x.dilation // (x.stride if problem.transposed else 1)
+            source = source._replace(along_x=gcd(source.along_x, moved))
+            x = x._replace(
+                taps=taps, before=x.before - problem.transposed * (x.taps - taps) * x.dilation
+            )
+        return cls(
+            card,
+            step.op,
+            step.sums,
+            problem.transposed,
+            (y, x),
+            rounds,
+            ordered=problem.precision == "reproducible" and rounds > 1,
+            groups=problem.groups,
+            channels=step.source.shape[2],
+            filters=step.target.shape[2],
+            source=source,
+            result=Access.of(*written),
+            result_size=max(problem.dtype.itemsize, *(t.dtype.itemsize for t in written)),
+            run_copy=min(map(_run_copy, written)) if problem.rank == 2 else 0,
+            planes=prod(step.source.shape[:2]),
+            extents=step.target.shape[3:],
+            nbytes=step.nbytes,
+        )
+
+    @property
+    def weighted(self) -> bool:
+        return self.op == "convolve"
 
     def best(self) -> Tiling | None:
-        return min(self._tilings(), key=lambda tiling: tiling.seconds, default=None)
+        extents = tuple(map(coarse, self.extents))
+        similar = replace(
+            self, planes=coarse(self.planes), extents=extents, nbytes=coarse(self.nbytes)
+        )
+        if (found := _search(similar)) is None:
+            return None
+        planes, channels, _, _ = found.source.layout.extent
+        groups = found.result.layout.extent.channel // found.patch.filters
+        return self._tiling(found.patch, planes, channels, groups)
 
     def _patches(self, planes: int) -> Iterator[Patch]:
-        y_axis, x_axis = self.problem.axes[-2:]
-        transposed, sums = self.problem.transposed, self.step.sums.itemsize
+        y_axis, x_axis = self.axes
+        transposed, sums = self.transposed, self.sums.itemsize
         up_y, up_x = (axis.stride if transposed else 1 for axis in (y_axis, x_axis))
         rows = powers_of_two(ceil_div(self.extents[-2], up_y), max(1, 4 // up_y))
         columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, 16 // up_x))
         for ry, rx, filters in product(rows, columns, powers_of_two(self.filters, 8)):
-            state = filters * ry * up_y * rx * up_x * self.state_words
+            state = filters * ry * up_y * rx * up_x * sums // 4 * (1 + (self.op == "argmax"))
             if state > _STATE_WORDS:
                 continue
             word, copy = self.source.widths(planes, rx * x_axis.stride // up_x)
             y, lead_y = slide(y_axis, transposed, ry * up_y)
             x, lead_x = slide(x_axis, transposed, rx * up_x, copy.x)
-            each_tap = filters * ry * rx * _INSTRUCTIONS[self.step.op]
+            each_tap = filters * ry * rx * _INSTRUCTIONS[self.op]
             if not (chunk := _chunk(x, each_tap, sums)):
                 continue
             combining = each_tap * x.taps * y.taps
@@ -119,9 +176,8 @@ class Search:
                 + weight_loads * (2 if planes < 8 else 4),
             )
 
-    def _tilings(self) -> Iterator[Tiling]:
-        ordered = self.problem.precision == "reproducible" and self.outer_visits > 1
-        stagings = [n for n in range(1 if ordered else 8, 0, -1) if self.channels % n == 0]
+    def tilings(self) -> Iterator[Tiling]:
+        stagings = [n for n in range(1 if self.ordered else 8, 0, -1) if self.channels % n == 0]
         for planes in powers_of_two(self.planes, 32):
             patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
             # The frugal patches and a sample of the rest keep the search to milliseconds.
@@ -145,7 +201,7 @@ class Search:
                 yield groups, grid
 
     def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
-        card, sums, y, x = self.card, self.step.sums, patch.y, patch.x
+        card, sums, y, x = self.card, self.sums, patch.y, patch.x
         filters = groups * patch.filters
         threads = round_up(planes * y.threads * x.threads * groups, 32)
         source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
@@ -157,22 +213,23 @@ class Search:
         if shared > card.shared_per_block or threads * patch.registers > 65536:
             return None
 
-        near = ceil_div(self.problem.groups, planes) if self.source.by_cell else 1
+        near = ceil_div(self.groups, planes) if self.source.by_cell else 1
         tiles = *self.extents[:-2], *map(ceil_div, self.extents[-2:], (y.tile, x.tile))
         grid = ceil_div(self.filters, filters), near, *tiles, ceil_div(self.planes, planes * near)
         run = planes * self.filters * prod(self.extents)
         run_copy = gcd(self.run_copy, run) if self.run_copy and grid[0] * prod(tiles) == 1 else 0
         outputs = patch.filters * y.outputs * x.outputs
+        storing, written = result.instructions, result.traffic
         if run_copy and result.layout.copy.x * self.result.itemsize < 16:
             storing, written = (
                 2 * outputs + 6 * run / run_copy / threads,
                 run * self.result.itemsize,
             )
         else:
-            run_copy, storing, written = 0, result.instructions, result.traffic
+            run_copy = 0
 
-        rounds = self.channels // channels * self.outer_visits
-        staging = source.instructions * (2 if self.step.op in ("route", "spread") else 1)
+        rounds = self.channels // channels * self.rounds
+        staging = source.instructions * (2 if self.op in ("route", "spread") else 1)
         each_round = staging + self.weighted * weights.instructions + channels * patch.instructions
         words = rounds * channels * patch.shared_words + outputs * self.result_size / 2
         traffic = rounds * (source.traffic + self.weighted * weights.traffic) + written
@@ -194,6 +251,11 @@ class Search:
         return Tiling(seconds, patch, *staged, run_copy, threads, resident, shared, grid)
 
 
+@lru_cache(maxsize=1024)
+def _search(search: Search) -> Tiling | None:
+    return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)
+
+
 def _run_copy(tensor: Tensor) -> int:
     """The cells in one store if the array is dense and in order, or else 0."""
     steps = (
@@ -207,7 +269,7 @@ def _run_copy(tensor: Tensor) -> int:
 def _chunk(x: Slide, each_tap: float, itemsize: int) -> int:
     """The most taps to unroll along x, or 0. A chunk must move the window by whole threads."""
     unit = x.outputs * x.stride // gcd(x.outputs * x.stride, x.dilation)
-    for taps in (x.taps, *range(min(x.taps, 32) // unit * unit, 0, -unit)):
+    for taps in (x.taps, *range(min(x.taps, max(32, unit)) // unit * unit, 0, -unit)):
         used = min(x.window(taps), taps * x.outputs) * itemsize // 4
         if max(used, x.window(taps) / 4) <= _WINDOW_WORDS and taps * each_tap <= _UNROLLED:
             return taps
