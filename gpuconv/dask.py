@@ -15,15 +15,16 @@ import dask.array as da
 import numpy as np
 
 from . import convolution, pooling
-from ._adapters import as_array, module_of, on_host, ranked
-from ._dask_graph import Grid
-from ._halos import Block
+from .adapters.dask_graph import Grid
+from .adapters.devices import as_array, module_of, on_host
+from .adapters.halos import Block
 from .arguments import Common, DeviceName, Padding, PerAxis, one_of
 from .arrays import adopt
 from .dispatch import explain
 from .geometry import PaddingMode
 from .plan import Plan
 from .problem import Shape
+from .ranks import ranked
 
 __all__ = [
     "avg_pool",

@@ -13,8 +13,9 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from . import _filters, dtypes
-from ._adapters import as_array, device_of, module_of
+from . import dtypes
+from .adapters import filters
+from .adapters.devices import as_array, device_of, module_of
 from .arrays import adopt_out
 from .geometry import PaddingMode
 
@@ -209,13 +210,13 @@ def _filter(
     if not isinstance(mode, str) or mode not in _MODES:
         raise RuntimeError(f"mode={mode!r} is not one of {', '.join(map(repr, _MODES))}")
     fill = _constant(cval, x, kernel)
-    border = _filters.Border(padding, _MODES[mode], fill if _MODES[mode] == "zeros" else 0)
+    border = filters.Border(padding, _MODES[mode], fill if _MODES[mode] == "zeros" else 0)
     with device_of(x):
-        kernel = _filters.flipped(kernel) if flip else _filters.conjugated(kernel)
+        kernel = filters.flipped(kernel) if flip else filters.conjugated(kernel)
         out = _output(output, x, is_complex="c" in (x.dtype.kind, kernel.dtype.kind))
         try:
-            _filters.correlate(x, kernel, border, out, skip=skip)
-        except _filters.DoesNotFit as error:
+            filters.correlate(x, kernel, border, out, skip=skip)
+        except filters.DoesNotFit as error:
             raise OverflowError(f"{error}; pass output=float, or a wider integer dtype") from None
     return output if isinstance(output, np.ndarray) else out
 

@@ -1,130 +1,93 @@
 """Max pooling and average pooling."""
 
-from typing import Any, Protocol, Unpack
+from typing import Any, Unpack
 
 from . import describe, dispatch
 from .arguments import Common, Padding, PerAxis
-from .ranks import named
-
-_INT_WINDOW = "`kernel_size` may be one int."
+from .ranks import ranked
 
 
-class MaxPool(Protocol):
-    def __call__(
-        self,
-        x: Any,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        dilation: PerAxis = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-        **common: Unpack[Common],
-    ) -> Any: ...
+def _max_pool(
+    rank: int | None,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """Keep the largest cell of each window, with the same bits on every device.
+
+    Padding never wins. NaN does. Ties go to the first cell in row-major order.
+
+    Parameters
+    ----------
+    x : array
+        ``(*batch, *spatial)``, of any real dtype. No channel axis is needed.
+    kernel_size : sequence of int
+        The window. In `max_pool`, its length, 1 to 6, sets the number of spatial axes. The
+        ``1d``, ``2d`` and ``3d`` forms also take one int.
+    stride : int or sequence of int, optional
+        The window's size by default.
+    padding, dilation
+        As in `conv`. Every window must hold a real cell.
+    ceil_mode : bool
+        Whether to keep a last window that overhangs the end, unless it starts in the padding.
+    return_indices : bool
+        Whether to also return where each maximum is, as int64, flat over the spatial axes.
+    channels_last, precision, out, device, algorithm
+        As in `conv`.
+
+    Returns
+    -------
+    array, or (array, array) with `return_indices`
+
+    Examples
+    --------
+    >>> max_pool([[1, 2, 5, 6], [3, 4, 8, 7]], (2, 2))
+    array([[4, 8]])
+    """
+    options = return_indices, rank, kernel_size, stride, padding, dilation, ceil_mode
+    return dispatch.run(describe.max_pool, ("x",), (x,), options, common)
 
 
-def _max_pool(rank: int | None) -> MaxPool:
-    def max_pool(
-        x: Any,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        dilation: PerAxis = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = False,
-        **common: Unpack[Common],
-    ) -> Any:
-        """Keep the largest cell of each window, with the same bits on every device.
+def _avg_pool(
+    rank: int | None,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: PerAxis = 1,
+    **common: Unpack[Common],
+) -> Any:
+    """Average each window. Integers give floats.
 
-        Padding never wins. NaN does. Ties go to the first cell in row-major order.
+    Parameters
+    ----------
+    x, kernel_size, stride, padding, ceil_mode, dilation
+        As in `max_pool`. `x` may be complex.
+    count_include_pad : bool
+        Whether padding counts in the divisor. The overhang of `ceil_mode` never does.
+    divisor_override : int, optional
+        A non-zero divisor to use instead of the count.
+    channels_last, precision, out, device, algorithm
+        As in `conv`.
 
-        Parameters
-        ----------
-        x : array
-            ``(*batch, *spatial)``, of any real dtype. No channel axis is needed.
-        kernel_size : sequence of int
-            The window. Its length, 1 to 6, sets the number of spatial axes.
-        stride : int or sequence of int, optional
-            The window's size by default.
-        padding, dilation
-            As in `conv`. Every window must hold a real cell.
-        ceil_mode : bool
-            Whether to keep a last window that overhangs the end, unless it starts in the padding.
-        return_indices : bool
-            Whether to also return where each maximum is, as int64, flat over the spatial axes.
-        channels_last, precision, out, device, algorithm
-            As in `conv`.
-
-        Returns
-        -------
-        array, or (array, array) with `return_indices`
-
-        Examples
-        --------
-        >>> max_pool([[1, 2, 5, 6], [3, 4, 8, 7]], (2, 2))
-        array([[4, 8]])
-        """
-        options = return_indices, rank, kernel_size, stride, padding, dilation, ceil_mode
-        return dispatch.run(describe.max_pool, ("x",), (x,), options, common)
-
-    return named(max_pool, "max_pool", rank, _INT_WINDOW)
+    Examples
+    --------
+    >>> avg_pool([2.0, 4, 6, 8], (3,), stride=2, padding=1, count_include_pad=False)
+    array([3., 6.])
+    """
+    averaging = count_include_pad, divisor_override
+    options = averaging, rank, kernel_size, stride, padding, dilation, ceil_mode
+    return dispatch.run(describe.avg_pool, ("x",), (x,), options, common)
 
 
-class AvgPool(Protocol):
-    def __call__(
-        self,
-        x: Any,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-        *,
-        dilation: PerAxis = 1,
-        **common: Unpack[Common],
-    ) -> Any: ...
-
-
-def _avg_pool(rank: int | None) -> AvgPool:
-    def avg_pool(
-        x: Any,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: Padding = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-        divisor_override: int | None = None,
-        *,
-        dilation: PerAxis = 1,
-        **common: Unpack[Common],
-    ) -> Any:
-        """Average each window. Integers give floats.
-
-        Parameters
-        ----------
-        x, kernel_size, stride, padding, ceil_mode, dilation
-            As in `max_pool`. `x` may be complex.
-        count_include_pad : bool
-            Whether padding counts in the divisor. The overhang of `ceil_mode` never does.
-        divisor_override : int, optional
-            A non-zero divisor to use instead of the count.
-        channels_last, precision, out, device, algorithm
-            As in `conv`.
-
-        Examples
-        --------
-        >>> avg_pool([2.0, 4, 6, 8], (3,), stride=2, padding=1, count_include_pad=False)
-        array([3., 6.])
-        """
-        averaging = count_include_pad, divisor_override
-        options = averaging, rank, kernel_size, stride, padding, dilation, ceil_mode
-        return dispatch.run(describe.avg_pool, ("x",), (x,), options, common)
-
-    return named(avg_pool, "avg_pool", rank, _INT_WINDOW)
-
-
-max_pool, max_pool1d = _max_pool(None), _max_pool(1)
-max_pool2d, max_pool3d = _max_pool(2), _max_pool(3)
-avg_pool, avg_pool1d = _avg_pool(None), _avg_pool(1)
-avg_pool2d, avg_pool3d = _avg_pool(2), _avg_pool(3)
+max_pool, max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool, None, 1, 2, 3)
+avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool, None, 1, 2, 3)

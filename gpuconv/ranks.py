@@ -1,15 +1,27 @@
-"""The ``1d``, ``2d`` and ``3d`` forms of an operation, made from one definition."""
+"""The general, ``1d``, ``2d`` and ``3d`` forms of an operation, made from one definition."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def named(function: Function, name: str, rank: int | None, ranked_doc: str) -> Function:
-    """Name one form of an operation. The general form keeps its own docstring."""
-    function.__name__ = function.__qualname__ = name if rank is None else f"{name}{rank}d"
-    if rank is not None:
-        axes = f"{rank} spatial {'axis' if rank == 1 else 'axes'}"
-        function.__doc__ = f"`{name}` over {axes}, with the same parameters.\n\n{ranked_doc}"
-    return function
+def ranked(function: Callable[Concatenate[Any, P], R], *ranks: int | None) -> list[Callable[P, R]]:
+    """Public forms of a private function whose first parameter is the number of spatial axes."""
+    signature = inspect.signature(function)
+    rest = signature.replace(parameters=list(signature.parameters.values())[1:])
+
+    def with_rank(rank: int | None) -> Callable[P, R]:
+        def form(*args: P.args, **kwargs: P.kwargs) -> R:
+            return function(rank, *args, **kwargs)
+
+        form.__name__ = form.__qualname__ = function.__name__[1:] + (f"{rank}d" if rank else "")
+        # Its own code object, since `torch.compile` keeps only a few compilations for each.
+        form.__code__ = form.__code__.replace(co_name=form.__name__)
+        form.__module__, form.__doc__ = function.__module__, function.__doc__
+        vars(form)["__signature__"] = rest
+        return form
+
+    return [with_rank(rank) for rank in ranks]

@@ -9,9 +9,10 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from . import _filters, dtypes
-from ._adapters import as_array, beside, device_of, module_of
-from ._filters import Border, conjugated, flipped
+from . import dtypes
+from .adapters import filters
+from .adapters.devices import as_array, beside, device_of, module_of
+from .adapters.filters import Border, conjugated, flipped
 from .arguments import one_of
 from .geometry import Axis, PaddingMode
 from .problem import Precision
@@ -204,7 +205,7 @@ def _fill_value(value: Any, dtype: dtypes.DType) -> complex:
 
 def _fill(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
     try:
-        _filters.correlate(x, kernel, border, out, precision)
-    except _filters.DoesNotFit as error:
+        filters.correlate(x, kernel, border, out, precision)
+    except filters.DoesNotFit as error:
         cure = "convert in1 first, as with in1.astype(float), or to a wider integer dtype"
         raise OverflowError(f"{error}; {cure}") from None

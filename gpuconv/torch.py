@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch_ops as ops
-from ._adapters import ranked
+from .adapters import torch_ops as ops
 from .arguments import Padding, PerAxis, is_sequence
 from .geometry import PaddingMode
 from .problem import Precision
+from .ranks import ranked
 
 __all__ = [
     "avg_pool1d",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from .cuda import runtime
+from ..cuda import runtime
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .arguments import fit_axes, transposed_axes
+from ..arguments import fit_axes, transposed_axes
 
 _FAR = 2**31
 """Beyond every padding and stride that the core accepts."""

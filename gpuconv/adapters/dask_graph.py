@@ -13,12 +13,12 @@ from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
-from ._adapters import device_of, module_of
-from ._halos import Block, Piece, blocks
-from .arguments import Pairs
-from .dtypes import DType
-from .geometry import Axis, PaddingMode, as_slice
-from .problem import Problem, Shape
+from ..arguments import Pairs
+from ..dtypes import DType
+from ..geometry import Axis, PaddingMode, as_slice
+from ..problem import Problem, Shape
+from .devices import device_of, module_of
+from .halos import Block, Piece, blocks
 
 Index = tuple[slice, ...]
 Key = tuple[Any, ...]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._adapters import module_of, on_host
-from .arguments import MAX_RANK
-from .arrays import same_file
-from .convolution import conv, conv_transpose
-from .dtypes import FLOAT32, FLOAT64, INT64, DType, is_whole, real_dtype, result_dtype, sum_dtype
-from .geometry import PaddingMode
-from .problem import Precision, Shape
+from ..arguments import MAX_RANK
+from ..arrays import same_file
+from ..convolution import conv, conv_transpose
+from ..dtypes import FLOAT32, FLOAT64, INT64, DType, is_whole, real_dtype, result_dtype, sum_dtype
+from ..geometry import PaddingMode
+from ..problem import Precision, Shape
+from .devices import module_of, on_host
 
 _NEARLY_WHOLE = 2.0**-30
 """More than the rounding error of a float64 sum over 16-bit data, and far less than one."""

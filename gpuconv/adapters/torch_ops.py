@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from . import _torch_results as results
-from . import convolution, gradients, pooling
-from ._torch_bridge import Gradients, operator
+from .. import convolution, gradients, pooling
+from . import torch_results as results
+from .torch_bridge import Gradients, operator
 
 # A schema has no unions: `padding` holds flat (before, after) pairs, unless `named` is not empty.
 _GEOMETRY = "int[] stride, str named, int[] padding, int[] dilation, str precision"

@@ -1,18 +1,13 @@
-"""What the adapters share: arrays on either device, and the ranked forms of a function."""
+"""Arrays on either device."""
 
-import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
-from .arrays import adopt
-from .cuda import runtime
-from .dtypes import Array
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from ..arrays import adopt
+from ..cuda import runtime
+from ..dtypes import Array
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -45,22 +40,3 @@ def beside(array: Any, other: Any) -> Any:
     if not runtime.is_device_array(other):
         return on_host(array)
     return array if runtime.is_device_array(array) else runtime.require().upload(array)
-
-
-def ranked(function: Callable[Concatenate[Any, P], R], *ranks: int | None) -> list[Callable[P, R]]:
-    """Public forms of a private function whose first parameter is the number of spatial axes."""
-    signature = inspect.signature(function)
-    rest = signature.replace(parameters=list(signature.parameters.values())[1:])
-
-    def with_rank(rank: int | None) -> Callable[P, R]:
-        def form(*args: P.args, **kwargs: P.kwargs) -> R:
-            return function(rank, *args, **kwargs)
-
-        form.__name__ = form.__qualname__ = function.__name__[1:] + (f"{rank}d" if rank else "")
-        # Its own code object, since `torch.compile` keeps only a few compilations for each.
-        form.__code__ = form.__code__.replace(co_name=form.__name__)
-        form.__module__, form.__doc__ = function.__module__, function.__doc__
-        vars(form)["__signature__"] = rest
-        return form
-
-    return [with_rank(rank) for rank in ranks]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from .geometry import Axis, PaddingMode, ceil_div, sources
+from ..geometry import Axis, PaddingMode, ceil_div, sources
 
 
 class Piece(NamedTuple):

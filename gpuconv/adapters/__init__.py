@@ -1,0 +1,1 @@
+"""The private parts of `gpuconv.signal`, `gpuconv.ndimage`, `gpuconv.torch` and `gpuconv.dask`."""
