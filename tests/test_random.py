@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from .campaign import MODES, NAMES, check_or_refuse, run_round
 from .case import FUNCTIONS, Case
-from .devices import GPU, NUMPY, SLOW_GPU, SLOW_SIMULATOR, on
+from .devices import GPU, NUMPY, SLOW_GPU, SLOW_SIMULATOR, on, using
 
 ROUNDS = {"cpu": 60, "cuda": 4}
-EXAMPLES = {"cpu": 100, "cuda": 6}
+EXAMPLES = {"numpy": 100, "simulator": 6, "gpu": 6}
 """For each test. On a GPU, most of them compile kernels."""
 
 
@@ -65,11 +65,11 @@ def small_cases(draw, function):
     )
 
 
-@on(NUMPY, SLOW_SIMULATOR, SLOW_GPU)
+@pytest.mark.parametrize("place", [NUMPY, SLOW_SIMULATOR, SLOW_GPU])
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_small_geometry(device, function):
+def test_small_geometry(place, function):
     @settings(
-        max_examples=EXAMPLES[device],
+        max_examples=EXAMPLES[place],
         derandomize=True,
         database=None,
         deadline=None,
@@ -77,6 +77,8 @@ def test_small_geometry(device, function):
     )
     @given(small_cases(function))
     def search(case):
-        assert check_or_refuse(case, device)
+        # Not a fixture: Hypothesis wakes lazy modules, some of which need the real CuPy.
+        with using(place) as device:
+            assert check_or_refuse(case, device)
 
     search()
