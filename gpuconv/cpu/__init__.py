@@ -11,7 +11,6 @@ from ..host import Run
 from ..lowering import run_complex
 from ..problem import Choice, Operands, Problem, Shape
 from . import (
-    depthwise,
     direct,
     fourier,
     gather,
@@ -79,7 +78,6 @@ _CONVOLUTION = {
     "im2col": _on_blas(banded=False),
     "banded": _on_blas(banded=True),
     "toeplitz": _with_phases(_Algorithm(toeplitz.seconds, toeplitz.prepare)),
-    "einsum": _with_phases(_Algorithm(depthwise.seconds, depthwise.prepare)),
     "winograd": _with_phases(_Algorithm(winograd.seconds, winograd.prepare)),
     "fft": _with_phases(_Algorithm(fourier.seconds, fourier.prepare)),
 }

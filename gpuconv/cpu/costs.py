@@ -1,57 +1,59 @@
 """Modelled seconds of the steps that the algorithms are made of.
 
-The rates are a least-squares fit to random layers on two Zen 5 cores with OpenBLAS. They only have
-to rank algorithms, and their ratios change less between processors than they do themselves.
+The rates come from a least-squares fit to 700 random layers on two Zen 5 cores with OpenBLAS. They
+only have to rank algorithms, and their ratios change less between processors than they do.
 """
+
+from math import pow
 
 from ..dtypes import DType
 from ..geometry import round_up
 
-R = dict(
-    mem=0.02,
-    cb=0.014,
-    run=1.8,
-    stri=0.45,
-    fma=0.0023,
-    thin=5,
-    pack=0.02,
-    out=0.012,
-    mm=50,
-    blk=15e3,
-    call=15e3,
-    par=0.9,
-    dot=40,
-    gemv=0.012,
-)
-_SMALL_PRODUCT = 10**6
-_SMALL_DOTS = 1200
+_MEMORY_BYTE = 0.012e-9
+_COPIED_BYTE = 0.012e-9
+_RUN = 1.8e-9
+_STRIDED_CELL = 0.45e-9
+
+_PRODUCT = 45e-9
+# For each byte of one factor: multiplying it, in a matrix-vector product too, and packing it.
+_MULTIPLIED, _STREAMED, _PACKED = 0.0022e-9, 0.011e-9, 0.028e-9
+_RESULT_BYTE = 0.025e-9
+_FEWEST_ROWS = 5.5
+"""A thinner product is bound by its loads, and takes no less time."""
+_DOT_TERMS = 32
+"""What summing across a vector register costs, in terms."""
+_VECTOR_BYTES = 64
+_SMALL_PRODUCT, _SMALL_DOTS = 10**6, 1200
 """OpenBLAS does not pack the operands of products up to these sizes."""
+
+_THREAD, _BLOCK = 15e-6, 11e-6
+_SCALING = 0.75
 
 
 def memory(nbytes: float) -> float:
     """What it adds to a step that these bytes come from memory or go to it."""
-    return nbytes * R["mem"] * 1e-9
+    return nbytes * _MEMORY_BYTE
 
 
 def copy(cells: float, run: float, dtype: DType) -> float:
     """A copy within the cache, in runs of adjacent cells."""
-    return cells * (R["cb"] * dtype.itemsize + min(R["stri"], R["run"] / run)) * 1e-9
+    return cells * (_COPIED_BYTE * dtype.itemsize + min(_STRIDED_CELL, _RUN / run))
 
 
 def product(rows: int, terms: int, lanes: int, dtype: DType, dots: bool = False) -> float:
-    """A matrix product. With `dots`, both operands have the terms innermost."""
+    """``(rows, terms) @ (terms, lanes)``. With `dots`, both have their terms innermost."""
     if min(rows, lanes) <= 1:
-        work = R["gemv"] * rows * lanes * (terms + R["dot"] * dots)
+        return _PRODUCT + _STREAMED * rows * lanes * (terms + 8 * dots) * dtype.itemsize
+    small = rows * terms * lanes <= _SMALL_PRODUCT and (not dots or rows * lanes <= _SMALL_DOTS)
+    if small and dots:
+        per_row = lanes * (terms + _DOT_TERMS)
     else:
-        small = rows * terms * lanes <= _SMALL_PRODUCT and (not dots or rows * lanes <= _SMALL_DOTS)
-        if small and dots:
-            work = R["fma"] * max(rows, R["thin"]) * lanes * (terms + 4 * R["dot"])
-        else:
-            work = R["fma"] * max(rows, R["thin"]) * terms * round_up(lanes, 64 // dtype.itemsize)
-        work += R["out"] * rows * lanes + (0 if small else R["pack"] * (rows + lanes) * terms)
-    return (R["mm"] + work * dtype.itemsize) * 1e-9
+        per_row = terms * round_up(lanes, _VECTOR_BYTES // dtype.itemsize)
+    packed = 0 if small else (rows + lanes) * terms
+    work = _MULTIPLIED * max(rows, _FEWEST_ROWS) * per_row + _PACKED * packed
+    return _PRODUCT + (work + _RESULT_BYTE * rows * lanes) * dtype.itemsize
 
 
 def call(work: float, threads: int, blocks: int) -> float:
     """A whole call, from one core's time. Python's share of each block is not done in parallel."""
-    return work / threads ** R["par"] + (R["call"] * threads + R["blk"] * blocks) * 1e-9
+    return work / pow(threads, _SCALING) + _THREAD * threads + _BLOCK * blocks

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dtypes import Array, DType
+from ..dtypes import Array, DType, is_whole
 from ..geometry import ceil_div
 from ..host import Run
 from ..patches import Block, block_shape, box, cut, slices
 from ..problem import SUM_ROWS, Operands, Problem, Shape, reproducible_slices
+from . import costs
 from .columns import Columns, order_of, restricted
 from .results import finish, write
 from .scratch import Scratch
@@ -26,11 +27,14 @@ _COLUMNS = 1 << 19
 _SCRATCH_BYTES = 16 << 20
 
 
+def _work(problem: Problem) -> float:
+    """One core's time: a copy of each window, and two passes over each product."""
+    passes = (6 if is_whole(problem.dtype) else 4) + 10 / problem.filters
+    return costs.copy(problem.products * passes, 1024, problem.sum_dtype)
+
+
 def seconds(problem: Problem) -> float:
-    return (
-        20e-6
-        + problem.products * problem.sum_dtype.itemsize * (0.04 + 0.04 / problem.filters) * 1e-9
-    )
+    return costs.call(_work(problem), worthwhile(_work(problem)), 4)
 
 
 def add_in_order(sums: Array, terms: Array) -> None:
@@ -66,7 +70,7 @@ def _columns(problem: Problem, planes: Block, taps: Block, outputs: Block, dtype
 
 def convolution(problem: Problem, absent_padding: bool = False) -> Run:
     """With `absent_padding`, the padding contributes nothing even under an infinite weight."""
-    dtype, threads = problem.sum_dtype, worthwhile(seconds(problem))
+    dtype, threads = problem.sum_dtype, worthwhile(_work(problem))
     samples, groups, filters, *out = problem.shapes.y
     extents, terms = (groups, filters, samples, *out), problem.shapes.weight[2:]
     order = (0, *range(2, len(extents) - 1), 1, len(extents) - 1)
@@ -131,7 +135,7 @@ def _sum_lanes(partials: Array, scratch: Scratch) -> Array:
 
 
 def weight_gradient(problem: Problem) -> Run:
-    dtype, threads = problem.sum_dtype, worthwhile(seconds(problem))
+    dtype, threads = problem.sum_dtype, worthwhile(_work(problem))
     lanes, extents = reproducible_slices(problem), problem.shapes.weight
     order = (0, 2, 1, *range(3, len(extents)))
     shape = block_shape(extents, limit=_SUMS * 2 / lanes, order=order)

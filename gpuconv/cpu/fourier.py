@@ -12,7 +12,7 @@ from ..geometry import ceil_div
 from ..host import Run
 from ..patches import Block, slices
 from ..problem import Problem, swap_operands
-from . import forward, gemm
+from . import costs, forward, gemm
 from .scratch import Scratch
 from .threads import worthwhile
 
@@ -45,7 +45,7 @@ def _blocks(problem: Problem) -> tuple[float, forward.Blocks]:
         work = plan.transformed * per_cell + plan.multiplied * 0.25e-9 * itemsize
         threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, plan.shape)))
         blocks = forward.Blocks(partial(_Tiles, plan), plan.shape, threads, 5 * size, 2 * size)
-        options.append((100e-6 + work / threads + plan.steps * 60e-6, blocks))
+        options.append((costs.call(work, threads, 6 * plan.steps + 8), blocks))
     return min(options, key=lambda option: option[0])
 
 

@@ -178,7 +178,9 @@ def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
     threads = min(threads, prod(counts))
     rearranged = layout.band or (layout.taps_major and channels > 1 and problem.taps > 1)
     arranging = (
-        costs.copy(weights, 1, dtype) * max(threads, counts[0] * counts[1]) * bool(rearranged)
+        costs.copy(groups * height * channels * problem.taps, 1, dtype)
+        * max(threads, counts[0] * counts[1])
+        * bool(rearranged)
     )
     work = block * prod(extents) / prod(shape) + arranging + costs.memory(problem.nbytes)
     outs[layout.axis] *= band
