@@ -11,8 +11,8 @@ from .case import dtype_named, real_numbers, whole_numbers
 from .simulator.machine import Machine
 
 FAST_ERROR = {4: 2.0**-10, 8: 2.0**-40}
-"""By the bytes of a sum, as a share of the largest sum of absolute products. TF32 sets float32's:
-it rounds each factor by up to 2**-11."""
+"""By the bytes of a sum, as a share of the largest product or sum of absolute products. TF32 sets
+float32's: it rounds each factor by up to 2**-11."""
 
 
 class Expected:
@@ -72,7 +72,10 @@ def _allowed_error(case, operands, values, dtype, exact):
     error = (4 + np.sqrt(terms) / 2) * float(facts.eps) * magnitude
     error = error + (terms + 1) * float(facts.smallest_subnormal) * (magnitude > 0)
     if case.precision == "fast":
-        error = error + FAST_ERROR[facts.dtype.itemsize] * magnitude.max(initial=0)
+        # A transform mixes in all of both factors, even if no window holds their large cells.
+        factors = (np.abs(array.astype(complex)) for array in list(operands.values())[:2])
+        product = np.prod([f.max(initial=0, where=np.isfinite(f)) for f in factors])
+        error = error + FAST_ERROR[facts.dtype.itemsize] * magnitude.max(initial=product)
     elif exact and case.function == "avg_pool":
         error = np.where(values == np.rint(values), 0, error)
     elif exact and case.function != "avg_pool_grad":

@@ -32,7 +32,7 @@ WRONG = "cells are wrong"
 # fmt: off
 FAULTS = {
     "tile_restages_without_a_barrier": Planted(
-        "tile.cu", "if (channel > 0 || visit > 0) __syncthreads();", "",
+        "tile.cu", "if (channel > 0 || round > 0) __syncthreads();", "",
         "conv-depthwise_3d", "tile", "shared race"),
     "tile_halo_off_by_one": Planted(
         "tile.cu", "- p.lead_y;", "- p.lead_y + (corner[Y_AXIS] > 0);",

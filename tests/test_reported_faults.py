@@ -170,7 +170,10 @@ def test_inside_large_problems(device, fault):
         reached.update(check_algorithms(case, device, [("planted", _planted(fault, case), True)]))
     for ordinary in select("dense", "depthwise_planes", "decoder", "overlapping"):
         if ordinary.function == fault.case.function:
-            ordinary = ordinary.but(dtypes=fault.case.dtypes)
+            mode = {
+                key: value for key, value in fault.case.options.items() if key == "padding_mode"
+            }
+            ordinary = ordinary.but(dtypes=fault.case.dtypes, options=ordinary.options | mode)
             plan = ordinary.explain(ordinary.operands(whole_numbers), device=device)
             assert reached.issuperset(plan.candidates)
 
