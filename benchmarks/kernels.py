@@ -101,8 +101,10 @@ class Finding(NamedTuple):
         """None if the loop was not simulated, or uses shared memory at no line that was seen."""
         if self.traffic is None:
             return None
-        sites = self.traffic.shared_sites(self.compiled.loop)
-        if not sites and _SHARED & self.compiled.mix.keys():
+        # With no loop to bound it, the arithmetic trails into the stores of the epilogue.
+        loop = [s for s in self.compiled.loop if self.compiled.rolled or s.opcode != "STS"]
+        sites = self.traffic.shared_sites(loop)
+        if not sites and any(step.opcode in _SHARED for step in loop):
             return None
         return sum(site.counts.conflicts for site in sites)
 
@@ -121,7 +123,9 @@ class Finding(NamedTuple):
                 yield "not fed by 16-byte asynchronous copies"
         elif self.role == "arithmetic":
             wanted = FMA_SHARE.get(self.kernel.name, FMA_SHARE["tile"])
-            if self.compiled.count(sass.FMA) < wanted * len(loop):
+            # Where float64 is rationed, other instructions issue for free while a DFMA runs.
+            rationed = "DFMA" in self.compiled.mix and REFERENCE_CARDS[self.arch].rates.float64 <= 2
+            if self.compiled.count(sass.FMA) < wanted * len(loop) and not rationed:
                 yield f"FMA under {wanted:.0%}"
             if any(step.divides for step in loop):
                 yield "division"

@@ -43,7 +43,8 @@ class Instruction(NamedTuple):
     @property
     def divides(self):
         """There is no divide instruction: a division takes a reciprocal, or calls a routine."""
-        return self.mnemonic.startswith("MUFU.RCP") or self.opcode == "CALL"
+        calls = self.opcode == "CALL" and "`(.L_" not in self.operands  # Else it is a jump.
+        return calls or self.mnemonic.startswith("MUFU.RCP")
 
 
 def parse(listing):
@@ -138,5 +139,6 @@ def inspect(kernel):
     )
     length = sum(instruction.opcode != "NOP" for instruction in instructions)
     pooling = dict(kernel.constants).get("OP", "Op::convolve") != "Op::convolve"
-    loop = main_loop(instructions, loops, pooling)
-    return Compiled(seconds, registers, spilled, warnings(log), length, *loop)
+    loop, rolled = main_loop(instructions, loops, pooling)
+    loop = [step for step in loop if step.opcode != "NOP"]  # They only wait for a slow unit.
+    return Compiled(seconds, registers, spilled, warnings(log), length, loop, rolled)

@@ -39,6 +39,9 @@ __device__ To convert(From value) {
     return convert<To>(float16_to_float(value.bits));
   } else if constexpr (same<From, bfloat16_t>) {
     return convert<To>(__uint_as_float(unsigned(value.bits) << 16));
+  } else if constexpr (same<To, float> && (same<From, uint8_t> || same<From, uint16_t>)) {
+    // The low bits of 2^23 count in ones. The conversion instruction is four times as slow.
+    return __uint_as_float(0x4b000000 | value) - 0x1p23f;
   } else if constexpr (same<To, float16_t>) {
     return {to_float16(Either<same<From, double>, double, float>(value))};
   } else if constexpr (same<To, bfloat16_t>) {

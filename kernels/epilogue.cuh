@@ -11,8 +11,8 @@ struct Epilogue {
   }
 
   __device__ Result operator()(Sum sum, Sum bias) const {
-    sum += bias;
-    return convert<Result>(relu && sum < 0 ? Sum(0) : sum);  // NaN is not below zero.
+    const Sum total = sum + bias, floor = relu ? Sum(0) : lowest<Sum>();
+    return convert<Result>(total < floor ? floor : total);  // NaN is below nothing.
   }
 
   template <int N>

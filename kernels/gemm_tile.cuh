@@ -58,15 +58,14 @@ struct Share {
   __device__ static void copy(Tile<ROWS>& tile, int i, int j, const Factor* array, Index offset,
                               Index step, bool real) {
     Factor* to = tile.at({row(0), term(0)}, {i * ROW_STEP, j * LINES});
-    const Factor* from = address_if(real, array, offset);
     if constexpr (!GATHER) {
-      stage_cells<CHUNK>(to, from, real);
+      stage_cells<CHUNK>(to, address_if(real, array, offset), real);
     } else {
 #pragma unroll
       for (int n = 0; n < CHUNK; ++n) {
         // Lines 8 apart share their banks, so they start on different cells of the chunk.
         const int cell = (n + threadIdx.x / 8) % CHUNK;
-        stage_cells<1>(to + cell, from + cell * step, real);
+        stage_cells<1>(to + cell, address_if(real, array + cell * step, offset), real);
       }
     }
   }

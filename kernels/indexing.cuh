@@ -77,11 +77,15 @@ struct Numbering {
   }
 };
 
+// An offset that the compiler must keep, rather than work out again or take apart.
+__device__ inline Index settled(Index offset) {
+  return sizeof(Index) == 4 ? opaque(int(offset)) : offset;
+}
+
 // The address of a cell if it is `real`, and otherwise just a valid one.
 template <class T>
 __device__ const T* address_if(bool real, const T* array, Index offset) {
-  const Index chosen = real ? offset : 0;
-  return array + (sizeof(Index) == 4 ? opaque(int(chosen)) : chosen);
+  return array + settled(real ? offset : 0);
 }
 
 __device__ inline Index thread_number() { return Index(blockIdx.x) * THREADS + threadIdx.x; }

@@ -24,10 +24,11 @@ __device__ inline int peel(unsigned& thread, unsigned count) {
   return digit;
 }
 
-// Calls `visit(Box)` for the first cell of each copy in a box. A thread keeps its place in a small
-// grid that steps across the box, so the address arithmetic of each axis is done once.
-template <Layout L, class Visit>
-__device__ void walk(Visit visit) {
+// Visits the first cell of each copy in a box. A thread keeps its place in a small grid that steps
+// across the box. `column(Box)` works out what a column of copies shares, with y = 0, and returns
+// the function of y that does each.
+template <Layout L, class Column>
+__device__ void walk(Column column) {
   constexpr int COPIERS = L.spread.plane * L.spread.channel * L.spread.y * L.spread.x;
   if (COPIERS < THREADS && threadIdx.x >= COPIERS) return;
   unsigned thread = threadIdx.x;
@@ -57,14 +58,14 @@ __device__ void walk(Visit visit) {
     for (int plane = 0; plane < L.extent.plane; plane += STEP.plane) {
 #pragma unroll CHANNELS
       for (int channel = 0; channel < L.extent.channel; channel += STEP.channel) {
+        const Box at{first.plane + plane, first.channel + channel, 0, first.x + x};
+        const bool in_box = inside(at.plane, STEP.plane, L.extent.plane) &&
+                            inside(at.channel, STEP.channel, L.extent.channel) &&
+                            inside(at.x, STEP.x, L.extent.x);
+        const auto visit = column(at);
 #pragma unroll ROWS
         for (int y = 0; y < L.extent.y; y += STEP.y) {
-          const Box at{first.plane + plane, first.channel + channel, first.y + y, first.x + x};
-          if (inside(at.plane, STEP.plane, L.extent.plane) &&
-              inside(at.channel, STEP.channel, L.extent.channel) &&
-              inside(at.y, STEP.y, L.extent.y) && inside(at.x, STEP.x, L.extent.x)) {
-            visit(at);
-          }
+          if (in_box && inside(first.y + y, STEP.y, L.extent.y)) visit(first.y + y);
         }
       }
     }
@@ -80,12 +81,12 @@ __device__ int place(const Box& at) {
 struct Span {
   Index origin, size, stride;
 
-  template <bool PADDED>
+  // With MAPPED, the padding mode gives every position a cell.
+  template <bool MAPPED>
   __device__ Index cell(int at) const {
-    const Index position = origin + at;
-    if (PADDED) return source_cell(position, size);
-    return is_inside(position, size) ? position : NO_CELL;
+    return MAPPED ? source_cell(origin + at, size) : origin + at;
   }
+  __device__ bool has(int at) const { return is_inside(origin + at, size); }
 };
 
 // Where a plane of one channel starts, if the array has it.
@@ -102,26 +103,30 @@ enum class Outside { zeros, padding, lowest };
 template <Layout L, Outside OUTSIDE, class To, class From, class Locate>
 __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, Locate plane) {
   constexpr int COPY = L.copy.plane * L.copy.x;
-  constexpr bool PADDED = OUTSIDE == Outside::padding;
+  constexpr bool MAPPED = OUTSIDE == Outside::padding && MODE != Mode::zeros;
   walk<L>([&](const Box& at) {
     const Plane start = plane(at);
-    const Index y = rows.cell<PADDED>(at.y), x = columns.cell<PADDED>(at.x);
-    const bool real = start.real && y != NO_CELL && x != NO_CELL;
-    const Index row = start.offset + y * rows.stride;
-    const From* from = address_if(real, array, row + x * columns.stride);
-    To* to = tile + place<L>(at);
+    const Index x = columns.cell<MAPPED>(at.x), top = settled(start.offset + x * columns.stride);
+    const bool in_array = start.real && (MAPPED || columns.has(at.x));
     // A copy is wholly inside the array or wholly outside: its width divides the array's.
-    if (PADDED && MODE != Mode::zeros && L.copy.x > 1 && real && x != columns.origin + at.x) {
+    const bool scattered = MAPPED && L.copy.x > 1 && !columns.has(at.x);
+    return [=, first = tile + place<L>(at)](int row) {
+      const Index y = rows.cell<MAPPED>(row), offset = top + y * rows.stride;
+      const bool real = in_array && (MAPPED || rows.has(row));
+      const From* from = address_if(real, array, offset);
+      To* to = first + row * L.row_pitch;
+      if (scattered && real) {
 #pragma unroll 1
-      for (int i = 0; i < COPY; ++i) to[i] = convert<To>(array[row + columns.cell<true>(at.x + i)]);
-    } else if (OUTSIDE == Outside::lowest && !real) {
-      store_cells<COPY>(to, [](int) { return convert<To>(lowest<From>()); });
-    } else if constexpr (same<To, From>) {
-      stage_cells<COPY>(to, from, real);
-    } else {
-      const auto cells = real ? load_cells<COPY>(from) : Vector<From, COPY>{};
-      store_cells<COPY>(to, [&](int i) { return convert<To>(cells[i]); });
-    }
+        for (int i = 0; i < COPY; ++i) to[i] = convert<To>(from[columns.cell<true>(at.x + i) - x]);
+      } else if (OUTSIDE == Outside::lowest && !real) {
+        store_cells<COPY>(to, [](int) { return convert<To>(lowest<From>()); });
+      } else if constexpr (same<To, From>) {
+        stage_cells<COPY>(to, from, real);
+      } else {
+        const auto cells = real ? load_cells<COPY>(from) : Vector<From, COPY>{};
+        store_cells<COPY>(to, [&](int i) { return convert<To>(cells[i]); });
+      }
+    };
   });
 }
 

@@ -25,7 +25,7 @@ static_assert(thread_step(X) == SOURCE.word * SOURCE.phases);
 static_assert(CHUNK == X.taps ||
               (CHUNK * X.dilation % (X.outputs * X.stride) == 0 && CHUNK % WEIGHTS.word == 0));
 
-using Staged = Either<GRADIENT, Operand, Source>;
+using Staged = Either<WIDEN, Operand, Source>;
 
 struct Params {
   Convolution convolution;
@@ -107,12 +107,15 @@ __device__ void stage_source(T* staged, const Source* source, const Winner* winn
   };
   if constexpr (GRADIENT) {
     walk<SOURCE>([&](const Box& at) {
-      Cell cell = tile.cell(p, at, 0, outer.cell);
-      cell.point[Y_AXIS] = rows.cell<false>(at.y);
-      cell.point[X_AXIS] = columns.cell<false>(at.x);
-      const bool real = has(at) && cell.point[Y_AXIS] != NO_CELL && cell.point[X_AXIS] != NO_CELL;
-      store_vector(staged + place<SOURCE>(at),
-                   real ? p.pooling.operand(window, source[strides(cell)], winners, cell) : T{});
+      Cell top = tile.cell(p, at, 0, outer.cell);
+      top.point[X_AXIS] = columns.cell<false>(at.x);
+      return [&, top, at, in_array = has(at) && columns.has(at.x)](int y) {
+        Cell cell = top;
+        cell.point[Y_AXIS] = rows.cell<false>(y);
+        const bool real = in_array && rows.has(y);
+        store_vector(staged + place<SOURCE>(at.plane, 0, y, at.x),
+                     real ? p.pooling.operand(window, source[strides(cell)], winners, cell) : T{});
+      };
     });
   } else {
     constexpr Outside OUTSIDE = MAXIMUM ? Outside::lowest : Outside::padding;
@@ -240,7 +243,11 @@ __device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, 
       send(tile.plane * plane + n, n);
   } else {
     walk<RESULT>([&](const Box& at) {
-      if (tile.in_result(p, at)) send(strides(tile.result_cell(p, at)), place<RESULT>(at));
+      const Index rows = tile.in_result(p, at) ? p.extents[Y_AXIS] - tile.corner[Y_AXIS] : 0;
+      return [&, at, rows, top = settled(strides(tile.result_cell(p, at)))](int y) {
+        if (y < rows)
+          send(top + y * strides.spatial[Y_AXIS], place<RESULT>(at) + y * RESULT.row_pitch);
+      };
     });
   }
 }
@@ -297,7 +304,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   Patch patch;
   patch.each([](State& state, Box) { state = initial_state(); });
-  for (Index channel = 0; channel < (WEIGHTED ? p.channels : 1); channel += CHANNELS) {
+  for (Index channel = 0; channel < (ALL_CHANNELS ? 1 : p.channels); channel += CHANNELS) {
     for (Index round = 0; round < (RANK > 2 || TAP_BLOCKS ? p.rounds : 1); ++round) {
       Index visit = round;
       const Index first_tap = TAP_BLOCKS ? p.tap_blocks.peel(visit) * X.taps : 0;

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..dtypes import DType
-from ..geometry import ceil_div
+from ..geometry import ceil_div, round_up
 
 
 class Rates(NamedTuple):
@@ -57,6 +57,11 @@ HOST_CALL_SECONDS = 150e-6
 """The fixed cost of uploading, launching and downloading."""
 
 
+def _blocks_in_registers(threads: int, registers: int) -> int:
+    """Each of four schedulers has 512 registers for each lane, and holds whole warps."""
+    return 4 * (512 // round_up(registers, 8)) // ceil_div(threads, 32)
+
+
 def overlapped(*limits: float) -> float:
     """The time under several limits. They overlap imperfectly, so the lesser count a little."""
     return float(sum([limit**3 for limit in limits]) ** (1 / 3))
@@ -96,14 +101,14 @@ class Card:
         return min(
             16,
             self.threads_per_multiprocessor // threads,
-            65536 // (threads * registers),
+            _blocks_in_registers(threads, registers),
             self.shared_per_multiprocessor
             // (shared_bytes + (1024 if self.arch >= 80 else 0) or 1),
         )
 
     def promised_blocks(self, threads: int, registers: int, resident: int) -> int:
         """The launch bound for a kernel, with room to spare so that ptxas does not spill."""
-        return max(1, min(resident, 65536 // (threads * (registers + SPARE_REGISTERS))))
+        return max(1, min(resident, _blocks_in_registers(threads, registers + SPARE_REGISTERS)))
 
     def seconds(
         self,
@@ -123,7 +128,8 @@ class Card:
         share = ceil_div(blocks, self.multiprocessors)
         together = max(1, min(resident, share))
         busy = share * clocks / min(1, together * threads / 32 / SATURATING_WARPS) ** 0.5
-        waiting = ceil_div(share, together) * (clocks + waits * LATENCY_CLOCKS)
+        alone = clocks + waits * LATENCY_CLOCKS + nbytes / max(blocks, 1) / L2_BYTES_PER_CLOCK / 2
+        waiting = ceil_div(share, together) * alone
         memory = nbytes / (self.bandwidth * EFFICIENCY["memory"])
         return LAUNCH_SECONDS + overlapped(busy / self.clock, waiting / self.clock, memory)
 

@@ -27,7 +27,8 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
 def _launch(program: Program, problem: Problem, operands: Operands[Any], count: int) -> None:
     source, result, weight = params.flow(problem, operands)
     threads, terms = result.size * count, params.terms(problem) / count
-    instructions = 60 + terms * (16 + 14 * problem.rank)
+    unfused = 2 * program.card.issue_rate / program.card.fma_rate(problem.sum_dtype)
+    instructions = 60 + terms * max(16 + 14 * problem.rank, unfused)
     program.launch(
         "direct",
         {

@@ -85,7 +85,8 @@ def _record(
     if plan.slices == 1:
         _launch(program, gemm, plan, into, operands.bias, problem.relu, mend)
         return
-    last = gradient or params.stored_last(result)
+    # The slices take the layout that the GEMM writes best, and only their sum takes the caller's.
+    last = gradient or params.stored_last(result) or (adjacent and gemm.interleave == 1)
     sums = slices.partial_sums(program, result, plan.slices, problem.sum_dtype, last)
     _launch(program, gemm, plan, form.view(operands._replace(**{problem.result: sums})).result)
     slices.record_sum(program, sums, plan.slices, result, operands.bias, problem.relu, mend)

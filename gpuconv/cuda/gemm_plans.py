@@ -50,6 +50,8 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
     for shape, ahead in product(core.shapes, aheads):
         if not gemm.terms_adjacent and shape.columns * core.factor.itemsize < _LINE:
             continue
+        if gemm.source.gather and shape.columns < 64:  # Too few products to repay each copy.
+            continue
         threads, stages = core.threads(shape), ahead + 1 + (core.name == "wgmma")
         ring = stages * (shape.rows + shape.columns) * _LINE
         blocks = ceil_div(gemm.columns, shape.columns), ceil_div(rows, shape.rows)

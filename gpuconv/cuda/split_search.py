@@ -15,10 +15,10 @@ from .slices import LONGEST_RUN
 from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
 
 # Limits that keep a thread in its registers and a compilation under a second.
-_SUM_WORDS = 64
-_PATCH_CELLS = 32
+_SUM_WORDS = 72
+_PATCH_CELLS = 64
 _WINDOW_CELLS = 256
-_UNROLLED = 1100
+_UNROLLED = 1600
 _REGISTERS = 232
 
 
@@ -87,7 +87,7 @@ class Search:
     def _patches(self, planes: int) -> Iterator[Patch]:
         y_axis, x_axis = self.problem.axes[-2:]
         words = self.sums.itemsize // 4
-        counts = (y_axis.out, 4), (x_axis.out, 8), (self.problem.filters, 8)
+        counts = (y_axis.out, 8), (x_axis.out, 8), (self.problem.filters, 8)
         for ry, rx, filters in product(*(powers_of_two(*count) for count in counts)):
             word, copy = self.source.widths(planes, rx * x_axis.stride)
             cells = filters * ry * rx

@@ -68,6 +68,8 @@ class Access(NamedTuple):
     along_x: int = 1
     cell: int = 1
     """If `by_cell`, the planes and channels that lie side by side."""
+    converts: bool = False
+    """Whether cells pass through registers on their way in, to become `itemsize` bytes wide."""
 
     @classmethod
     def of(cls, *tensors: Tensor) -> "Access":
@@ -77,6 +79,10 @@ class Access(NamedTuple):
         return cls(
             first.dtype.itemsize, params.stored_last(first), planes, x, prod(first.shape[1:3])
         )
+
+    def converted(self, itemsize: int) -> "Access":
+        planes, x = (min(cells, 16 // itemsize) for cells in (self.along_planes, self.along_x))
+        return self._replace(itemsize=itemsize, along_planes=planes, along_x=x, converts=True)
 
     def widths(self, planes: int, step: int) -> tuple[int, Box]:
         """The word, and the cells in one copy, for threads that are `step` cells apart."""
@@ -143,7 +149,7 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
         Layout(extent, spread, copy, access.by_cell, word, phases, *pitches),
         nbytes=round_up(pitches[-1] * size, 16),
         instructions=10 + 9 * prod(trips) + 6 * sum(trips),
-        waits=1 if width >= 4 else ceil_div(prod(trips), 8),
+        waits=1 if width >= 4 and not access.converts else ceil_div(prod(trips), 8),
         traffic=prod(extent) * size * sectors / run,
     )
 
@@ -183,7 +189,7 @@ def _staggers(ways: int, banks: int) -> list[int]:
 def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -> Box:
     """Place threads along the axes: first a cache line's worth, then for the fewest trips."""
     spread = [1, 1, 1, 1]
-    for axis in order[: 1 if order[0] == 3 else 3]:
+    for axis in order[: 2 if order[0] == 3 else 3]:
         spread[axis] = min(power_of_two(counts[axis]), max(1, min(run, 32) // prod(spread)))
 
     def gain(axis: int) -> float:

@@ -68,6 +68,8 @@ def _launch(program: Program, step: Pass, taps: int) -> None:
             "RUN_COPY": best.run_copy,
             "THREAD_FILTERS": patch.filters,
             "TAP_BLOCKS": tap_blocks > 1,
+            "ALL_CHANNELS": best.source.layout.extent.channel == search.channels,
+            "WIDEN": search.source.converts,
             "CHUNK": patch.chunk,
             "UNROLL_ROWS": patch.unrolled,
             "RESIDENT": program.card.promised_blocks(best.threads, patch.registers, best.resident),

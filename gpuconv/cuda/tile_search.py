@@ -7,7 +7,7 @@ from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
-from ..dtypes import DType
+from ..dtypes import DType, is_whole
 from ..geometry import Axis, ceil_div, round_up
 from . import params
 from .card import L2_BYTES_PER_CLOCK, Card, overlapped
@@ -20,6 +20,8 @@ _STATE_WORDS = 64
 _WINDOW_WORDS = 80
 _UNROLLED = 1100
 _REGISTERS = 232
+_MANY_USES = 64
+"""Products for each source cell, from which arithmetic outweighs staging, by estimate."""
 
 _INSTRUCTIONS = {"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 4, "argmax": 5}
 """Issue slots for each term. Comparisons and selections run at half rate."""
@@ -89,9 +91,11 @@ class Search:
         problem, source = step.problem, Access.of(step.source)
         if step.op in ("route", "spread"):  # These are worked on as they are staged.
             size = step.sums.itemsize * (2 if step.op == "route" else 1)
-            source = source._replace(itemsize=size, along_planes=1, along_x=1)
+            source = source.converted(size)._replace(along_planes=1, along_x=1)
         elif params.real_size(problem.axes[-1]) % source.along_x and not problem.transposed:
             source = source._replace(along_x=1)
+        if _widens(step, source):
+            source = source.converted(step.sums.itemsize)
         written = [t for t in (step.result, step.winners if step.op == "argmax" else None) if t]
         y, x = (axis._replace(size=0, out=0, overhang=0) for axis in problem.axes[-2:])
         rounds = prod(params.visits(problem)[:-2]) * ceil_div(x.taps, taps)
@@ -159,7 +163,7 @@ class Search:
             loads = lines * min(ceil_div(x.window(chunk), word), cells)
             weight_loads = self.weighted * filters * y.taps * ceil_div(x.taps * sums, 16)
             weight_loads *= 1 if unrolled else ry
-            conversions = lines * cells * (self.source.itemsize < sums)
+            conversions = 1.5 * lines * cells * (self.source.itemsize < sums)
             looping = 0 if unrolled else lines * (4 + 5 * y.outputs * (y.outputs > 1))
             kept = self.weighted * min(64, chunk * (filters * y.taps if unrolled and ry > 1 else 2))
             yield Patch(
@@ -210,7 +214,8 @@ class Search:
         weights = stage(Access(sums.itemsize), box, word, threads)
         result = stage(self.result, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
         shared = max(source.nbytes + weights.nbytes, result.layout.cells * self.result_size + 16)
-        if shared > card.shared_per_block or threads * patch.registers > 65536:
+        resident = card.resident_blocks(threads, patch.registers, shared)
+        if shared > card.shared_per_block or not resident:
             return None
 
         near = ceil_div(self.groups, planes) if self.source.by_cell else 1
@@ -234,7 +239,6 @@ class Search:
         words = rounds * channels * patch.shared_words + outputs * self.result_size / 2
         traffic = rounds * (source.traffic + self.weighted * weights.traffic) + written
         issue = threads * (120 + rounds * each_round + 3 * outputs + storing) / card.issue_rate
-        resident = card.resident_blocks(threads, patch.registers, shared)
         seconds = card.seconds(
             blocks=prod(grid),
             threads=threads,
@@ -254,6 +258,13 @@ class Search:
 @lru_cache(maxsize=1024)
 def _search(search: Search) -> Tiling | None:
     return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)
+
+
+def _widens(step: Pass, source: Access) -> bool:
+    """Whether to convert narrow cells once, as they are staged, rather than at every read."""
+    effort = 3 if is_whole(step.source.dtype) else 1  # Instructions for one conversion.
+    uses = step.problem.products / step.source.size * effort
+    return step.op == "convolve" and source.itemsize < step.sums.itemsize and uses >= _MANY_USES
 
 
 def _run_copy(tensor: Tensor) -> int:
