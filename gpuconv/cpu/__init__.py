@@ -50,11 +50,13 @@ def _with_phases(algorithm: _Algorithm, for_phases: _Algorithm | None = None) ->
 
 def _on_blas(banded: bool) -> _Algorithm:
     """Input gradients run their phases one by one or all at once, whichever is quicker."""
-    plain, flipped = (
-        _Algorithm(partial(gemm.seconds, **options), partial(gemm.prepare, **options))
-        for options in ({"banded": banded, "flipped": flip} for flip in (False, True))
-    )
-    separate = _with_phases(plain, flipped)
+
+    def variant(flipped: bool) -> _Algorithm:
+        return _Algorithm(
+            lambda p: gemm.seconds(p, banded, flipped), lambda p: gemm.prepare(p, banded, flipped)
+        )
+
+    separate = _with_phases(variant(False), variant(True))
 
     def times(problem: Problem) -> tuple[float | None, float | None]:
         merged = interleaved.seconds(problem, banded) if problem.transposed else None
@@ -69,11 +71,11 @@ def _on_blas(banded: bool) -> _Algorithm:
     return _Algorithm(lambda p: min(filter(None, times(p)), default=None), prepare)
 
 
+_DIRECT = _Algorithm(direct.seconds, direct.prepare)
 _GATHER = _Algorithm(gather.seconds, gather.prepare)
 _CONVOLUTION = {
-    "direct": _Algorithm(
-        direct.seconds, _with_phases(_Algorithm(direct.seconds, direct.prepare)).prepare
-    ),
+    # Unlike the others, it also takes an input gradient that no window reaches.
+    "direct": _with_phases(_DIRECT)._replace(seconds=direct.seconds),
     "gather": _with_phases(_GATHER),
     "im2col": _on_blas(banded=False),
     "banded": _on_blas(banded=True),

@@ -29,7 +29,7 @@ _SCRATCH_BYTES = 16 << 20
 
 def _work(problem: Problem) -> float:
     """One core's time: a copy of each window, and two passes over each product."""
-    passes = (6 if is_whole(problem.dtype) else 4) + 10 / problem.filters
+    passes = (6 if is_whole(problem.dtype) else 4) + 16 / problem.filters
     return costs.copy(problem.products * passes, 1024, problem.sum_dtype)
 
 

@@ -41,7 +41,10 @@ def _blocks(problem: Problem) -> tuple[float, forward.Blocks]:
     itemsize, options = problem.sum_dtype.itemsize, []
     for size in _TILE_BYTES:
         plan = fft.OverlapSave(problem, size // itemsize, _SPANS)
-        per_cell = (0.11e-9 * plan.depth + 0.5e-9) * (1 + size / 2**24) * (0.5 + itemsize / 8)
+        per_line = 10e-9 * problem.rank / 2 ** (plan.depth / problem.rank)
+        per_cell = (
+            (0.11e-9 * plan.depth + 0.5e-9 + per_line) * (1 + size / 2**24) * (0.5 + itemsize / 8)
+        )
         work = plan.transformed * per_cell + plan.multiplied * 0.25e-9 * itemsize
         threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, plan.shape)))
         blocks = forward.Blocks(partial(_Tiles, plan), plan.shape, threads, 5 * size, 2 * size)

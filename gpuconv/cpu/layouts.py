@@ -119,76 +119,77 @@ def _product_seconds(
     return costs.product(rows, terms, lanes, dtype, dots)
 
 
+def _gather_seconds(
+    problem: Problem, layout: Layout, last: Axis, patch: int, matrix: int, dtype: DType
+) -> float:
+    """Copying `x` to a block's patch, and that to its matrix."""
+    channels = problem.channels if layout.form == "cells" and layout.taps_major else 1
+    if problem.channels_last and problem.groups * problem.channels > 1:
+        run = channels * (last.size if channels > 1 and problem.groups == 1 else 1)
+    else:
+        run = len(last.reach) if channels == 1 else 1
+    if problem.taps == 1 and not layout.band:  # The patch is the matrix, and `x` may be the patch.
+        return costs.copy(patch, run, dtype) if run == 1 else 0
+    seconds = costs.copy(patch, run, dtype)
+    if layout.form == "cells":
+        return seconds + costs.copy(
+            matrix, channels * (last.taps if last.dilation == 1 else 1), dtype
+        )
+    seconds += costs.copy(patch / 2, 1, dtype) if last.stride > 1 else 0
+    return seconds + costs.copy(matrix, last.out if last.stride <= last.taps else 1, dtype)
+
+
+def _store_seconds(problem: Problem, layout: Layout, sums: int, dtype: DType) -> float:
+    """Looking for NaN in a block's sums, and copying them to `y` unless they land there."""
+    samples, groups, filters, *outs = layout.shape
+    turned = filters_inner(problem, layout)
+    check = (
+        costs.copy(sums / layout.band, 1 if turned else outs[-1], dtype) if layout.band > 1 else 0
+    )
+    if problem.channels_last and groups * filters > 1:
+        run, dense = filters if turned else 1, True
+    else:
+        run, dense = 1 if turned and filters > 1 else outs[-1], samples == 1
+    if dense and run > 1 and (filters == 1 or layout.band <= 1):
+        return check
+    return check + costs.copy(sums, run, dtype) + costs.memory(sums * dtype.itemsize)
+
+
 def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
     """Give a layout its blocks and its time."""
-    whole, band, form = list(problem.axes), max(1, layout.band), layout.form
+    whole, band, channels = list(problem.axes), max(1, layout.band), problem.channels
     if layout.band:
         whole[layout.axis] = widened(whole[layout.axis], band)
-    threads = worthwhile(
-        costs.product(problem.products >> 12, 64, 64, dtype) + costs.memory(problem.nbytes * 4)
-    )
+    at_least = costs.product(problem.products // 64**2, 64, 64, dtype)
+    threads = worthwhile(at_least + costs.memory(problem.nbytes * 8))
     groups, filters, samples, *outs = shape = _block(problem, layout, whole, dtype, threads)
-    axes = [axis._replace(out=out) for axis, out in zip(whole, outs, strict=True)]
-    last, channels, height = axes[-1], problem.channels, filters * band
-    terms, windows = channels * prod(axis.taps for axis in axes), samples * prod(outs)
-    bands = outs[0] if form == "rows" else 1
-    patch = samples * groups * channels * prod(min(len(a.reach), 2 * a.taps * a.out) for a in axes)
-    matrix, sums, weights = (
-        groups * terms * windows,
-        groups * height * windows,
-        groups * height * terms,
-    )
-    if form == "rows":
-        matrix = matrix * len(axes[0].reach) // (axes[0].taps * bands)
-
-    turned, single = filters_inner(problem, layout), samples == 1 or problem.channels_last
-    channels_inner = form == "cells" and layout.taps_major and channels > 1
-    if not problem.channels_last or problem.groups * channels == 1:
-        load_run = 1 if channels_inner else len(last.reach)
-    else:
-        load_run = channels * (last.size if problem.groups == 1 else 1) if channels_inner else 1
-    if form == "cells":
-        gather_run = (channels if channels_inner else 1) * (last.taps if last.dilation == 1 else 1)
-    else:
-        gather_run = last.out if last.stride <= last.taps else 1
-    store_run = filters if problem.channels_last else last.out * (band if form == "cells" else 1)
-    store_run = (
-        store_run
-        if turned == problem.channels_last
-        or problem.groups * filters == 1
-        or (filters == 1 and not problem.channels_last)
-        else 1
-    )
-    in_place = single and store_run > 1 and (filters == 1 or band == 1)
-    copied = terms > channels or layout.band
-    block = (
-        groups * bands * _product_seconds(problem, layout, height, terms, windows // bands, dtype)
-    )
-    block += costs.copy(patch, load_run, dtype) if copied or load_run == 1 or not single else 0
-    block += costs.copy(matrix, gather_run, dtype) if copied else 0
-    block += costs.copy(patch, 1, dtype) / 2 if form != "cells" and last.stride > 1 else 0
-    block += (
-        0 if in_place else costs.copy(sums, store_run, dtype) + costs.memory(sums * dtype.itemsize)
-    )
-    if problem.kind == "grad_weight":
-        block += costs.copy(weights * (bands + 2), 64, dtype)
-
     extents = (problem.groups, problem.filters, problem.batch, *(axis.out for axis in whole))
     counts = list(map(ceil_div, extents, shape))
     threads = min(threads, prod(counts))
-    rearranged = layout.band or (layout.taps_major and channels > 1 and problem.taps > 1)
-    arranging = (
-        costs.copy(groups * height * channels * problem.taps, 1, dtype)
-        * max(threads, counts[0] * counts[1])
-        * bool(rearranged)
-    )
-    work = block * prod(extents) / prod(shape) + arranging + costs.memory(problem.nbytes)
+
+    axes = [axis._replace(out=out) for axis, out in zip(whole, outs, strict=True)]
+    height, terms = filters * band, channels * prod(axis.taps for axis in axes)
+    windows, bands = samples * prod(outs), outs[0] if layout.form == "rows" else 1
+    patch = samples * groups * channels * prod(min(len(a.reach), 2 * a.taps * a.out) for a in axes)
+    matrix, sums = groups * terms * windows, groups * height * windows
+    if layout.form == "rows":
+        matrix = matrix * len(axes[0].reach) // (axes[0].taps * bands)
+    weights = groups * height * terms
+    partial_weights = weights * (bands + 2) if problem.kind == "grad_weight" else 0
     outs[layout.axis] *= band
-    products = weights * bands if problem.kind == "grad_weight" else 0
+    layout = layout._replace(shape=(samples, groups, filters, *outs), threads=threads)
+
+    product = _product_seconds(problem, layout, height, terms, windows // bands, dtype)
+    block = groups * bands * product + costs.copy(partial_weights, terms, dtype)
+    block += _gather_seconds(problem, layout, axes[-1], patch, matrix, dtype)
+    block += _store_seconds(problem, layout, sums, dtype)
+    work = block * prod(extents) / prod(shape) + costs.memory(problem.nbytes)
+    if layout.band or (layout.taps_major and channels > 1 and problem.taps > 1):
+        rearranged = groups * height * channels * problem.taps * max(threads, prod(counts[:2]))
+        work += costs.copy(rearranged, 1, dtype)
+    cells = 3 * patch + matrix + 2 * weights + partial_weights
     return layout._replace(
-        shape=(samples, groups, filters, *outs),
-        threads=threads,
-        scratch_bytes=(3 * patch + matrix + 2 * weights + products) * dtype.itemsize + 8 * sums,
+        scratch_bytes=cells * dtype.itemsize + 16 * sums,
         weight_bytes=weights * dtype.itemsize,
         seconds=costs.call(work, threads, prod(counts)),
     )
@@ -198,12 +199,13 @@ def _band(problem: Problem, form: Form, dtype: DType) -> int:
     """The band with the cheapest products, or 0 if the window is too wide for any."""
     axis = problem.axes[0 if form == "rows" else -1]
     others = problem.channels * problem.taps // axis.taps
+    width = min(192, problem.batch * problem.windows // axis.out) if form == "rows" else 256
 
     def cost(band: int) -> float:
         wide = widened(axis, band)
         terms, layout = others * wide.taps, Layout(form, band, True)
-        gather = 0 if form == "rows" else costs.copy(256 * terms, wide.taps, dtype)
-        product = _product_seconds(problem, layout, problem.filters * band, terms, 256, dtype)
+        gather = 0 if form == "rows" else costs.copy(width * terms, wide.taps, dtype)
+        product = _product_seconds(problem, layout, problem.filters * band, terms, width, dtype)
         return (gather + product) * (wide.out if wide.out * band == axis.out else wide.out + 1)
 
     bands = (2, 4, 6, 7, 8, 12, 16) if form == "rows" else (2, 4, 8, 16, 32, 64, 128)

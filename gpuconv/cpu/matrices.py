@@ -18,10 +18,6 @@ from .layouts import Layout, filters_inner, widened
 from .scratch import Scratch
 
 
-def _term_order(layout: Layout) -> str:
-    return "taps C" if layout.taps_major else "C taps"
-
-
 def _view(array: Array, shape: tuple[int, ...]) -> Array | None:
     """The array as a stack of matrices that BLAS can use in place, if it is one."""
     try:
@@ -71,30 +67,26 @@ class Matrices:
             shape[3 + layout.axis % rank] = round_up(shape[3 + layout.axis % rank], band)
         if layout.form == "rows":
             bands, axes[0] = wide.out, Axis(wide.size, len(wide.reach), 1, 1, wide.before, 1)
-        terms = _term_order(layout)
+        terms = "taps C" if layout.taps_major else "C taps"
         order = order_of(rank, f"G N out {terms}" if layout.form == "cells" else f"G {terms} N out")
         counts = (shape[0], shape[1], problem.channels)
         self._columns = Columns(
             counts, axes, problem.padding_mode, order, dtype, problem.channels_last
         )
-        self._rows = (
-            _overlapping(self._columns.bind, wide._replace(size=0, before=0))
-            if layout.form == "rows"
-            else None
-        )
+        self._rows = None
+        if layout.form == "rows":
+            self._rows = _overlapping(self._columns.bind, wide._replace(size=0, before=0))
+        # With one tap and no padding, `x` in this order may be the matrix already.
         self._pointwise = None
         if problem.taps == 1 and not band and self._columns.patch.view is not None:
-            self._pointwise = [axis for axis in order if axis < 3 or axis >= 3 + rank]
-            self._pointwise = [axis - rank * (axis >= 3) for axis in self._pointwise]
+            without_taps = [axis for axis in order if not 3 <= axis < 3 + rank]
+            self._pointwise = [axis if axis < 3 else axis - rank for axis in without_taps]
 
-        self.shape, self.exact_fit = tuple(shape), shape == list(map(len, block))
+        self._shape, self._exact_fit = tuple(shape), shape == list(map(len, block))
         spatial, height = range(3, 3 + rank), shape[2] * max(1, band)
         width = prod(shape) // (shape[1] * bands * height)
-        self._matrix_shape = (
-            shape[1],
-            1,
-            *((width, -1) if layout.form == "cells" else (-1, width)),
-        )
+        sides = (width, -1) if layout.form == "cells" else (-1, width)
+        self._matrix_shape = (shape[1], 1, *sides)
         self._turned = filters_inner(problem, layout)
         if self._turned:
             self._order, self._stored = (1, 0, *spatial, 2), (shape[1], 1, width, height)
@@ -117,12 +109,12 @@ class Matrices:
     def _sums(self, y: Array | None, scratch: Scratch) -> tuple[Array, Array]:
         """A block of sums and its view ``(filters, windows)``: `y` itself if that will do."""
         matrix = None
-        if y is not None and self.exact_fit and y.dtype == self._dtype:
+        if y is not None and self._exact_fit and y.dtype == self._dtype:
             sums, matrix = y, _view(y.transpose(self._order), self._stored)
         if matrix is None:
-            sums = scratch.array("sums", self.shape, self._dtype, self._order)
+            sums = scratch.array("sums", self._shape, self._dtype, self._order)
             matrix = sums.transpose(self._order).reshape(self._stored)
-            sums = sums if self.exact_fit else sums[self._crop]
+            sums = sums if self._exact_fit else sums[self._crop]
         return sums, matrix.mT if self._turned else matrix
 
     def weights(self, weight: Array) -> Array:

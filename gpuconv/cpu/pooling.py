@@ -107,11 +107,12 @@ class _Windows:
         for taps, columns in self._chunks:
             yield taps, columns.gather(x, scratch, blank).reshape(-1, prod(self.shape))
 
-    def sums(self, x: Array, scratch: Scratch) -> Array:
+    def sums(self, x: Array, in_order: bool, scratch: Scratch) -> Array:
         sums = scratch.array("sums", self.shape, self._dtype)
         sums.fill(0)
         for _, matrix in self._matrices(x, 0, scratch):
-            add_in_order(sums.reshape(-1), matrix)
+            # Summing each chunk apart keeps the error of a huge window small.
+            add_in_order(sums.reshape(-1), matrix if in_order else matrix.sum(0, keepdims=True))
         return sums
 
     def winners(self, x: Array, scratch: Scratch, bits: bool) -> tuple[Array, Array]:
@@ -167,7 +168,7 @@ def _averages(problem: Problem, block: Block) -> Work:
     windows, divisor = _Windows(problem, block), divisors(problem, block[3:])
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
-        sums = windows.sums(operands.x, scratch)
+        sums = windows.sums(operands.x, problem.precision == "reproducible", scratch)
         write(np.divide(sums, divisor, out=sums), operands.y[windows.index], problem.dtype)
 
     return work

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
+from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +13,9 @@ from ..problem import Shape
 T = TypeVar("T")
 
 _ALIGNMENT = 64
-_KEPT_BYTES = 48 << 20
+_KEPT_BYTES = 64 << 20
 """The most that idle scratch holds on to, over all threads."""
+_BOOKKEEPING_BYTES = 1 << 18
 _KEPT_VIEWS = 256
 
 
@@ -72,16 +74,19 @@ class Scratch:
         return self._buffers[name][:count]
 
 
-_idle: list[Scratch] = []
+_idle: dict[int, Scratch] = {}
+"""By the thread that last used it, in whose core's cache it may still be."""
 
 
 def borrow() -> Scratch:
-    try:
-        return _idle.pop()
-    except IndexError:
-        return Scratch()
+    return _idle.pop(get_ident(), None) or Scratch()
 
 
 def give_back(scratch: Scratch) -> None:
-    if scratch.nbytes + sum([other.nbytes for other in _idle]) <= _KEPT_BYTES:
-        _idle.append(scratch)
+    """Keep it, at the expense of the threads that have been idle for longest."""
+    _idle[get_ident()] = scratch
+    total = 0
+    for thread, kept in reversed(_idle.copy().items()):
+        total += kept.nbytes + _BOOKKEEPING_BYTES
+        if total > _KEPT_BYTES:
+            _idle.pop(thread, None)

@@ -23,7 +23,7 @@ from .results import write
 from .scratch import Scratch, arranged
 from .threads import shared_evenly, worthwhile
 
-_BLOCK_BYTES = 3 << 19
+_BLOCK_BYTES = 3 << 20
 _MAX_WINDOW = 1 << 18
 _LONG_ROW = 1024
 """From this length on, a ufunc on rows is as fast as on flat arrays (measured on Zen 5)."""
@@ -107,7 +107,7 @@ class _Planes:
             stored, at = [shape[i] for i in self._order], self._order.index(number)
             rows = prod(stored[:at]), stored[at], prod(stored[at + 1 :])
             cells, shape[number] = _pool_axis(combine, cells, rows, axis, buffers)
-        return arranged(cells, tuple(shape), self._order)[self._crop]
+        return np.asarray(arranged(cells, tuple(shape), self._order)[self._crop])
 
 
 def _windows(problem: Problem, block: Block) -> _Planes:
@@ -219,7 +219,7 @@ def prepare(problem: Problem) -> Run:
     plan = {"max_pool": _maxima, "avg_pool": _averages, "avg_pool_grad": _shares}[problem.kind]
     limit = _BLOCK_BYTES // problem.sum_dtype.itemsize
     if plan is _averages and problem.windows == 1:
-        plan, limit = _plane_averages, 2 * limit
+        plan = _plane_averages
 
     def cost(shape: Shape) -> int:
         return shape[0] * shape[1] * _held(axes, shape[3:])

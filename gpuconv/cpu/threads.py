@@ -7,6 +7,7 @@ threads would share only the products. We use as many threads as BLAS was allowe
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -24,9 +25,9 @@ from .scratch import Scratch, borrow, give_back
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_SCRATCH_BYTES = 96 << 20
+_SCRATCH_BYTES = 128 << 20
 """For all threads of a call together."""
-_SECONDS_PER_THREAD = 60e-6
+_SECONDS_PER_THREAD = 100e-6
 """The least work that repays waking a thread (measured on two Zen 5 cores)."""
 _KEPT_PLANS = 1024
 _UFUNC_BUFFER = 1024
@@ -149,21 +150,25 @@ def run_blocks(
 def _share(
     work: Callable[[T, Scratch], None], blocks: Sequence[T], team: _Team, helpers: int
 ) -> None:
-    todo = iter(range(len(blocks)))
+    todo = deque(range(len(blocks)))
     failures: list[BaseException] = []
 
-    def drain() -> None:
+    def drain(take: Callable[[], int]) -> None:
         scratch = borrow()
         scratch.failures = failures
         np.setbufsize(_UFUNC_BUFFER)
-        for index in todo:
+        while True:
+            try:
+                index = take()
+            except IndexError:
+                break
             scratch.checkpoint()
             work(blocks[index], scratch)
         scratch.failures = []
         give_back(scratch)
 
     if helpers < 1:
-        return drain()
+        return drain(todo.popleft)
 
     # A helper holds its seat while it works. So the caller waits for the helpers that came, and not
     # for those that are busy with other calls, which will find nothing left to do.
@@ -172,7 +177,7 @@ def _share(
     def assist(seat: threading.Lock) -> None:
         with seat:
             try:
-                drain()
+                drain(todo.pop)  # From the far end, so that repeated calls find warm caches.
             except BaseException as failure:
                 failures.append(failure)
 
@@ -185,7 +190,7 @@ def _share(
     try:
         for seat in seats:
             team.jobs.put(partial(assist, seat))
-        drain()
+        drain(todo.popleft)
         wait()
     except BaseException as failure:
         failures.append(failure)

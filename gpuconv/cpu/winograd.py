@@ -158,7 +158,7 @@ def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
     moved = points * count * (channels + filters) * (2 + 24 / min(channels, filters))
     turned = 0 if problem.channels_last else _OUT**problem.rank * count * (channels + filters)
     block = points * costs.product(count, channels, filters, dtype)
-    block += moved * 0.035e-9 * dtype.itemsize + turned * 0.3e-9
+    block += moved * 0.025e-9 * dtype.itemsize + turned * 0.3e-9
     work = block * problem.groups * prod(extents[1:]) / prod(shape[1:])
     weights = problem.groups * problem.filters * channels * points * 0.4e-9
     weight_bytes = groups * filters * channels * point_bytes
@@ -169,7 +169,7 @@ def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
         3 * groups * count * per_tile + weight_bytes,
         weight_bytes,
     )
-    return plan, costs.call(work + weights * threads, min(threads, blocks), 2 * blocks + 3)
+    return plan, costs.call(work + weights * threads, min(threads, blocks), blocks + 1)
 
 
 def seconds(problem: Problem) -> float | None:
