@@ -80,12 +80,10 @@ def _binder(
     return bind
 
 
-def load(
-    patch: Patch, x: Array, target: Array, cells: Array, blank: Any, everything: bool = False
-) -> None:
-    """Fill `target`, which is a view of the flat array `cells`, and perhaps its other cells."""
-    if everything or (patch.blanks and patch.shape[-1] < _LONG_ROW and blank == 0):
-        cells.view(np.uint8).fill(0) if blank == 0 else cells.fill(blank)
+def load(patch: Patch, x: Array, target: Array, cells: Array, blank: Any) -> None:
+    """Fill `target`, which is a view of the flat array `cells`."""
+    if patch.blanks and patch.shape[-1] < _LONG_ROW and blank == 0:
+        cells.view(np.uint8).fill(0)
         patch.fill(x, target, blank, copy, blanked=True)
     else:
         patch.fill(x, target, blank, copy)

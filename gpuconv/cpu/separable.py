@@ -97,8 +97,9 @@ class _Planes:
             view = x[self._patch.view]
             if view.shape == self._shape and view.transpose(self._order).flags.c_contiguous:
                 return view.transpose(self._order).ravel(), buffers
-        held = arranged(buffers[0], self._shape, self._order)[..., : self._patch.shape[-1]]
-        load(self._patch, x, held, buffers[0], blank, everything=held.size < len(buffers[0]))
+        held, width = arranged(buffers[0], self._shape, self._order), self._patch.shape[-1]
+        load(self._patch, x, held[..., :width], buffers[0], blank)
+        held[..., width:] = blank  # No output reads these, but the search for -0 does.
         return buffers[0], buffers
 
     def pool(self, combine: np.ufunc, cells: Array, buffers: list[Array]) -> Array:
