@@ -10,6 +10,7 @@ R = TypeVar("R")
 
 def ranked(function: Callable[Concatenate[Any, P], R], *ranks: int | None) -> list[Callable[P, R]]:
     """Public forms of a private function whose first parameter is the number of spatial axes."""
+    function.__qualname__ = function.__name__[1:]  # For errors about its arguments.
     signature = inspect.signature(function)
     rest = signature.replace(parameters=list(signature.parameters.values())[1:])
 

@@ -194,5 +194,5 @@ def test_each_resnet_layer_gives_the_numpy_result_through_a_tuned_kernel(distinc
             plan = gpuconv.explain(function, *args, **kwargs, device="cuda")
             result = function(*args, **kwargs, device="cuda")
         print(function.__name__, args[0].shape, "->", plan.shape, plan.algorithm)
-        assert plan.algorithm not in ("direct", "pool"), layer
+        assert plan.algorithm != "direct", layer
         assert_close(result, function(*args, **kwargs, device="cpu"))

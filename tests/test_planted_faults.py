@@ -96,7 +96,7 @@ FAULTS = {
         "conv_grad_input-filter_reflect", "direct", WRONG),
     "ties_go_to_the_last_cell": Planted(
         "combine.cuh", "!(later <= best)", "!(later < best)",
-        "max_pool-overlapping", "pool", WRONG),
+        "max_pool-overlapping", "direct", WRONG),
     "relu_swallows_nan": Planted(
         "epilogue.cuh", "relu && sum < 0", "relu && !(sum >= 0)",
         "conv-depthwise_planes", "tile", WRONG, extreme.non_finite_data),

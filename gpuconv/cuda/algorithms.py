@@ -10,14 +10,13 @@ from typing import Any
 from ..dtypes import DType
 from ..lowering import empty_planes, run_complex
 from ..problem import Choice, Operands, Problem, Shape
-from . import copy, cores, direct, fold, fourier, gemm, pool, separable, split, tile
+from . import copy, cores, direct, fold, fourier, gemm, separable, split, tile
 from .card import Card
 from .program import Program, Record, Unsupported
 from .tensor import Tensor
 
 ALGORITHMS: dict[str, Record] = {
     "direct": direct.record,
-    "pool": pool.record,
     "tile": tile.record,
     "split": split.record,
     "separable": separable.record,

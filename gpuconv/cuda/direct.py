@@ -1,16 +1,18 @@
-"""One thread for each output cell: ``direct.cu``. It runs every convolution and gradient."""
+"""One thread for each output cell: ``direct.cu``, or ``pool.cu``. It runs every problem."""
 
 from typing import Any
 
 from ..geometry import ceil_div
 from ..problem import Operands, Problem, reproducible_slices, swap, swap_operands
-from . import params, slices
+from . import params, pool, slices
 from .card import SIMPLE_THREADS
-from .program import Divisor, Program, require
+from .program import Divisor, Program
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
-    require(not problem.pooling)
+    if problem.pooling:
+        pool.record(program, problem, operands)
+        return
     if problem.kind != "grad_weight":
         _launch(program, problem, operands, 1)
         return

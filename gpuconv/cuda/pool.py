@@ -14,7 +14,6 @@ from .program import Program, require
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     """One thread for each cell. It runs every pooling and gradient."""
-    require(problem.pooling)
     record_passes(program, problem, operands, partial(_launch, team=1, spacing=1))
 
 
