@@ -5,6 +5,9 @@ from typing import Any, Protocol
 from .dtypes import DType, real_dtype
 from .problem import Operands, Problem, Shape
 
+_LARGEST_DOUBLED_WINDOW = 1 << 20
+"""Terms of one output. It bounds scratch, and is part of the reproducible results' bits."""
+
 
 class Allocator(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Any: ...
@@ -32,12 +35,19 @@ def _complex_factors(problem: Problem) -> list[str]:
     return [r for r in _factors(problem) if dtypes[r] is not None and dtypes[r].kind == "c"]
 
 
+def _as_channels(problem: Problem) -> bool:
+    """Whether two complex factors are copied into doubled channels, or else used where they are."""
+    window = (problem.filters if problem.transposed else problem.channels) * problem.taps
+    small = problem.kind != "grad_weight" and window <= _LARGEST_DOUBLED_WINDOW
+    return small and len(_complex_factors(problem)) == 2
+
+
 def real_problem(problem: Problem) -> Problem:
     """The real problem that does a problem's work, in one run or several."""
     if problem.dtype.kind != "c":
         return problem
     real = problem.but(dtypes=problem.dtypes.map(real_dtype), conjugate=False)
-    if len(_complex_factors(problem)) < 2 or problem.kind == "grad_weight":
+    if not _as_channels(problem):
         return real
     return real.but(
         channels=2 * real.channels,
@@ -49,10 +59,10 @@ def real_problem(problem: Problem) -> Problem:
 def run_complex(problem: Problem, operands: Operands[Any], device: Device) -> None:
     if len(_complex_factors(problem)) < 2:
         _run_by_parts(problem, operands, device)
-    elif problem.kind == "grad_weight":
-        _run_four_products(problem, operands, device)
-    else:
+    elif _as_channels(problem):
         _run_as_channels(problem, operands, device)
+    else:
+        _run_four_products(problem, operands, device)
 
 
 def _part(array: Any, part: str) -> Any:
@@ -78,17 +88,23 @@ def _run_by_parts(problem: Problem, operands: Operands[Any], device: Device) -> 
 
 
 def _run_four_products(problem: Problem, operands: Operands[Any], device: Device) -> None:
-    """``dw = dy * conj(x)``, from views: the only scratch has the weight's size."""
-    real = real_problem(problem)
-    x, y, weight = operands[:3]
-    term = device.empty(weight.shape, real.dtype)
-    for target, first, second, negate in (
-        (weight.real, (x.real, y.real), (x.imag, y.imag), False),
-        (weight.imag, (x.real, y.imag), (x.imag, y.real), True),
-    ):
-        device.run(real, Operands.of(x=first[0], y=first[1], weight=target))
-        device.run(real, Operands.of(x=second[0], y=second[1], weight=term))
-        device.copy(term, target, negate=negate, add=True)
+    """From views, for long sums: the only scratch has the result's size."""
+    real, (first, second) = real_problem(problem), _factors(problem)
+    term = device.empty(getattr(real.shapes, problem.result), real.dtype)
+
+    def multiply(parts: tuple[str, str], result: Any, bias: Any = None) -> None:
+        views = {
+            role: getattr(getattr(operands, role), part)
+            for role, part in zip((first, second), parts, strict=True)
+        }
+        views |= {problem.result: result, "bias": bias}
+        device.run(real.but(bias=None) if bias is None else real, Operands.of(**views))
+
+    for part, other in (("real", "imag"), ("imag", "real")):
+        result = getattr(getattr(operands, problem.result), part)
+        multiply((part, "real"), result, _part(operands.bias, part))
+        multiply((other, "imag"), term)
+        device.copy(term, result, negate=(part == "imag") == problem.conjugate, add=True)
 
 
 def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) -> None:

@@ -51,6 +51,11 @@ LARGE_CALLS = {
         virtual(1, LONG + 1),
         virtual(1, 1, LONG),
     ),
+    "long-complex-window": (
+        gpuconv.conv,
+        virtual(1, LONG // 2 + 1, dtype="c8"),
+        virtual(1, 1, LONG // 2, dtype="c8"),
+    ),
     "transposed": (
         partial(gpuconv.conv_transpose, stride=2),
         virtual(1, 4500, 4500),

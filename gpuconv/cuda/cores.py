@@ -69,7 +69,7 @@ _WGMMA = Shape(128, 128, 64, 128, 255), Shape(64, 128, 64, 128, 255), Shape(128,
 
 def fma(problem: Problem, card: Card) -> Core:
     sums = problem.sum_dtype
-    rate = card.fma_rate(sums) * EFFICIENCY["fma"]
+    rate = min(card.fma_rate(sums), 128 * EFFICIENCY["fma"])  # A slower unit is easy to keep busy.
     return Core("fma", sums, rate, _FMA if sums.itemsize == 4 else _WIDE_CELLS)
 
 

@@ -1,0 +1,30 @@
+"""Complex windows too long to copy run as four real sums."""
+
+import pytest
+
+from gpuconv import dispatch, lowering
+from gpuconv.cuda import algorithms
+
+from .checking import check_case
+from .devices import EVERYWHERE, on
+from .matrix import BY_NAME
+
+
+@pytest.fixture
+def every_window_is_long(monkeypatch):
+    def forget_plans():
+        dispatch._steps.clear()
+        algorithms.dense_programs.cache_clear()
+
+    monkeypatch.setattr(lowering, "_LARGEST_DOUBLED_WINDOW", 0)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@on(*EVERYWHERE)
+@pytest.mark.parametrize(
+    "name", ["conv-complex64", "conv_grad_input-complex64", "conv_transpose-complex"]
+)
+def test_four_real_sums_make_the_complex_one(name, device, every_window_is_long):
+    check_case(BY_NAME[name], device, only="direct")
