@@ -9,7 +9,7 @@ Held = list[tuple[Any, int]]
 
 
 @cache
-def libraries(per_thread: bool) -> list[Any]:
+def libraries(*, per_thread: bool) -> list[Any]:
     """The loaded BLAS libraries whose limit belongs to a thread, or to the whole process."""
     from threadpoolctl import ThreadpoolController  # Only now: it takes milliseconds.
 
@@ -32,7 +32,7 @@ def _set(library: Any, count: int) -> None:
 
 def hold(held: Held, per_thread: bool) -> None:
     """Set one thread, noting each limit first, so that Ctrl-C cannot lose it."""
-    for library in libraries(per_thread):
+    for library in libraries(per_thread=per_thread):
         held.append((library, count := library.get_num_threads() or 1))
         if count > 1:
             _set(library, 1)
