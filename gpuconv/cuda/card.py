@@ -17,7 +17,7 @@ class Rates(NamedTuple):
     tensor64: int
 
 
-# From the vendor's data sheets, by compute capability. Other cards take the nearest below.
+# Nominal, by compute capability; none is measured. Other cards take the nearest below.
 RATES = {
     75: Rates(64, 2, 512, 0),
     80: Rates(64, 32, 1024, 64),
@@ -28,8 +28,8 @@ RATES = {
     110: Rates(128, 2, 512, 2),
 }
 
-# The share of its peak that each resource is expected to reach. These are estimates: the
-# per-candidate times of `python -m benchmarks --candidates` are there to correct them.
+# Everything from here to the first function is an estimate. The per-candidate times of
+# `python -m benchmarks --candidates` are there to correct them.
 EFFICIENCY = {
     "memory": 0.8,
     "issue": 0.8,
@@ -37,6 +37,7 @@ EFFICIENCY = {
     "mma": 0.45,
     "wgmma": 0.65,
 }
+"""The share of its peak that each resource is expected to reach."""
 INT64_RATE = 16
 """Multiply-adds a clock: each takes four 32-bit ones."""
 SPARE_REGISTERS = 24
