@@ -70,6 +70,7 @@ def forget() -> None:
     """Drop every cached choice, and look for a GPU again."""
     _steps.clear()
     _device_types.clear()
+    algorithms.dense_programs.cache_clear()
     runtime.reset()
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from gpuconv import dispatch, lowering
-from gpuconv.cuda import algorithms
 
 from .checking import check_case
 from .devices import EVERYWHERE, on
@@ -12,14 +11,10 @@ from .matrix import BY_NAME
 
 @pytest.fixture
 def every_window_is_long(monkeypatch):
-    def forget_plans():
-        dispatch._steps.clear()
-        algorithms.dense_programs.cache_clear()
-
     monkeypatch.setattr(lowering, "_LARGEST_DOUBLED_WINDOW", 0)
-    forget_plans()
+    dispatch.forget()
     yield
-    forget_plans()
+    dispatch.forget()
 
 
 @on(*EVERYWHERE)

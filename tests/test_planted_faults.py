@@ -98,7 +98,7 @@ FAULTS = {
         "combine.cuh", "!(later <= best)", "!(later < best)",
         "max_pool-overlapping", "direct", WRONG),
     "relu_swallows_nan": Planted(
-        "epilogue.cuh", "relu && sum < 0", "relu && !(sum >= 0)",
+        "epilogue.cuh", "total < floor", "!(total >= floor)",
         "conv-depthwise_planes", "tile", WRONG, extreme.non_finite_data),
     "direct_visits_taps_in_another_order": Planted(
         "window.cuh", "(visits.value - 1 - visit) * skip.value", "visit * skip.value",

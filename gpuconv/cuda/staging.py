@@ -54,8 +54,7 @@ def slide(axis: Axis, transposed: bool, outputs: int, align: int = 1) -> tuple[S
     stride, up = (1, axis.stride) if transposed else (axis.stride, 1)
     before = axis.span - 1 - axis.before if transposed else axis.before
     shift = -before % (up * align)
-    dilation = axis.dilation if axis.taps > 1 else 1
-    return Slide(axis.taps, stride, dilation, up, shift, outputs), (before + shift) // up
+    return Slide(axis.taps, stride, axis.dilation, up, shift, outputs), (before + shift) // up
 
 
 class Access(NamedTuple):
