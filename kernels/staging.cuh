@@ -33,14 +33,12 @@ __device__ void walk(Column column) {
   if (COPIERS < THREADS && threadIdx.x >= COPIERS) return;
   unsigned thread = threadIdx.x;
   Box first;
-  const auto peel_planes = [&] {
-    first.channel = peel(thread, L.spread.channel);
-    first.plane = peel(thread, L.spread.plane) * L.copy.plane;
-  };
-  if (L.by_cell) peel_planes();
+  if (L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
+  if (L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
   first.x = peel(thread, L.spread.x) * L.copy.x;
   first.y = peel(thread, L.spread.y);
-  if (!L.by_cell) peel_planes();
+  if (!L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
+  if (!L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
 
   constexpr Box STEP{L.spread.plane * L.copy.plane, L.spread.channel, L.spread.y,
                      L.spread.x * L.copy.x};

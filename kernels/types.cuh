@@ -55,12 +55,12 @@ struct Box {
 
 // Where a tile's cells are in shared memory, and how they travel; see staging.cuh.
 struct Layout {
-  Box extent;    // cells along each axis
-  Box spread;    // threads along each axis while copying
-  Box copy;      // cells in one copy: more than 1 along `plane` or `x`, or along neither
-  bool by_cell;  // whether global memory holds a cell's planes and channels side by side
-  int word;      // cells along x in one shared-memory access
-  int phases;    // words along x between neighbouring threads
+  Box extent;  // cells along each axis
+  Box spread;  // threads along each axis while copying
+  Box copy;    // cells in one copy: more than 1 along `plane` or `x`, or along neither
+  bool channels_adjacent, planes_adjacent;  // in global memory
+  int word;                                 // cells along x in one shared-memory access
+  int phases;                               // words along x between neighbouring threads
   int plane_pitch, channel_pitch, phase_pitch, row_pitch, word_pitch, cells;
 };
 

@@ -50,6 +50,8 @@ LATENCY_CLOCKS = 700
 """A round trip to device memory."""
 L2_BYTES_PER_CLOCK = 24
 """For one multiprocessor."""
+PARTIAL_SECTOR_COST = 0.25
+"""Of the unwritten bytes in partly written sectors, the share that costs a trip to memory."""
 SATURATING_WARPS = 8
 """Resident warps that keep a multiprocessor busy."""
 HOST_BYTES_PER_SECOND = 8e9

@@ -14,6 +14,8 @@ from .tensor import Tensor
 
 _LINE = 128
 """Bytes."""
+_GATHER_REUSE = 64
+"""Products for each gathered cell, below which copying takes over a fifth of the main loop."""
 _WAVES = 0, 0.5, 1, 2
 """Of blocks, to be reached by slicing the terms."""
 
@@ -50,7 +52,8 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
     for shape, ahead in product(core.shapes, aheads):
         if not gemm.terms_adjacent and shape.columns * core.factor.itemsize < _LINE:
             continue
-        if gemm.source.gather and shape.columns < 64:  # Too few products to repay each copy.
+        gathered = gemm.source.gather * shape.rows + gemm.weight.gather * shape.columns
+        if gathered * _GATHER_REUSE > shape.rows * shape.columns:
             continue
         threads, stages = core.threads(shape), ahead + 1 + (core.name == "wgmma")
         ring = stages * (shape.rows + shape.columns) * _LINE

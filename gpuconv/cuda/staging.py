@@ -6,7 +6,7 @@ from math import gcd, prod
 from typing import Any, NamedTuple
 
 from ..geometry import Axis, ceil_div, power_of_two, round_up
-from ..problem import Operands, Problem
+from ..problem import Operands, Problem, Shape
 from . import params
 from .tensor import Tensor
 
@@ -65,8 +65,8 @@ class Access(NamedTuple):
     along_planes: int = 1
     """The cells that one aligned access can take."""
     along_x: int = 1
-    cell: int = 1
-    """If `by_cell`, the planes and channels that lie side by side."""
+    groups: int = 1
+    channels: int = 1
     converts: bool = False
     """Whether cells pass through registers on their way in, to become `itemsize` bytes wide."""
 
@@ -75,13 +75,15 @@ class Access(NamedTuple):
         """What holds for each of several arrays of one shape. The first sets the cell size."""
         first = tensors[0]
         planes, x = (min(tensor.vector(axis) for tensor in tensors) for axis in (1, -1))
-        return cls(
-            first.dtype.itemsize, params.stored_last(first), planes, x, prod(first.shape[1:3])
-        )
+        return cls(first.dtype.itemsize, params.stored_last(first), planes, x, *first.shape[1:3])
 
     def converted(self, itemsize: int) -> "Access":
         planes, x = (min(cells, 16 // itemsize) for cells in (self.along_planes, self.along_x))
         return self._replace(itemsize=itemsize, along_planes=planes, along_x=x, converts=True)
+
+    def adjacent_planes(self, box: Box) -> int:
+        """How many of a box's planes lie side by side in one cell."""
+        return min(box.plane, self.groups) if self.by_cell and box.channel >= self.channels else 1
 
     def widths(self, planes: int, step: int) -> tuple[int, Box]:
         """The word, and the cells in one copy, for threads that are `step` cells apart."""
@@ -101,7 +103,8 @@ class Layout(NamedTuple):
     extent: Box
     spread: Box
     copy: Box
-    by_cell: bool
+    channels_adjacent: bool
+    planes_adjacent: bool
     word: int
     phases: int
     plane_pitch: int
@@ -122,6 +125,8 @@ class Staged(NamedTuple):
     waits: float
     traffic: float
     """Bytes in the sectors touched."""
+    waste: float
+    """Those that are not the box's, for each that is."""
 
 
 @lru_cache(maxsize=1 << 14)
@@ -135,21 +140,24 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
 
     counts = [ceil_div(cells, width) for cells, width in zip(extent, copy, strict=True)]
     width = prod(copy) * size
-    spread = _spread(
-        counts, (1, 0, 3, 2) if access.by_cell else (3, 2, 1, 0), 128 // width, threads
-    )
+    adjacent = access.adjacent_planes(extent)
+    # Axes from the fastest in memory, and those of them that a cache line runs along.
+    order = (1, 0, 3, 2) if adjacent > 1 else (1, 3, 2, 0) if access.by_cell else (3, 2, 1, 0)
+    line = order[: 3 if adjacent > 1 else 2]
+    spread = _spread(counts, order, line, 128 // width, threads)
     trips = [ceil_div(count, along) for count, along in zip(counts, spread, strict=True)]
     # A run of adjacent bytes drags in the rest of its sectors, unless its neighbours come too.
-    run = (extent.plane * extent.channel if access.by_cell else extent.x) * size
-    sectors = (
-        min(max(run, 64), max(run, access.cell * size)) if access.by_cell else run + 32 - width
-    )
+    run, sectors = extent.x * size, extent.x * size + 32 - width
+    if access.by_cell:
+        run = adjacent * min(extent.channel, access.channels) * size
+        sectors = max(run, min(64, access.groups * access.channels * size))
     return Staged(
-        Layout(extent, spread, copy, access.by_cell, word, phases, *pitches),
+        Layout(extent, spread, copy, access.by_cell, adjacent > 1, word, phases, *pitches),
         nbytes=round_up(pitches[-1] * size, 16),
         instructions=10 + 9 * prod(trips) + 6 * sum(trips),
         waits=1 if width >= 4 and not access.converts else ceil_div(prod(trips), 8),
         traffic=prod(extent) * size * sectors / run,
+        waste=sectors / run - 1,
     )
 
 
@@ -168,7 +176,8 @@ def _pitches(
     plane = 0 if by_plane else padded(phases * phase, min(extent.plane, banks))
     channel = plane * extent.plane or phases * phase
     if extent.channel > 1:  # Copies go from channel to channel either at once or after the rows.
-        channel += ((1 if access.by_cell else extent.y * row) - channel) % banks
+        between = 1 if access.adjacent_planes(extent) > 1 else max(1, banks // extent.channel)
+        channel += ((between if access.by_cell else extent.y * row) - channel) % banks
     return plane * unit or 1, *(
         n * unit for n in (channel, phase, row, 1, channel * extent.channel)
     )
@@ -185,10 +194,10 @@ def _staggers(ways: int, banks: int) -> list[int]:
     return [pitch for pitch in range(banks) if used(pitch) == most]
 
 
-def _spread(counts: list[int], order: tuple[int, ...], run: int, threads: int) -> Box:
+def _spread(counts: list[int], order: Shape, line: Shape, run: int, threads: int) -> Box:
     """Place threads along the axes: first a cache line's worth, then for the fewest trips."""
     spread = [1, 1, 1, 1]
-    for axis in order[: 2 if order[0] == 3 else 3]:
+    for axis in line:
         spread[axis] = min(power_of_two(counts[axis]), max(1, min(run, 32) // prod(spread)))
 
     def gain(axis: int) -> float:
@@ -226,8 +235,8 @@ def thread_grids(
         for across in powers_of_two(widest, threads):
             if across >= least and (threads // across <= power_of_two(rows) or across == widest):
                 grids.add((threads // across, across))
-    if whole and columns % least == 0 and 96 <= teams * rows * columns <= 512:
-        grids.add((rows, columns))
+    if whole and 96 <= teams * rows * round_up(columns, least) <= 512:
+        grids.add((rows, round_up(columns, least)))
     return (
         (y._replace(threads=down), x._replace(threads=across)) for down, across in sorted(grids)
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..dtypes import DType, is_whole
 from ..geometry import Axis, ceil_div, round_up
 from . import params
-from .card import L2_BYTES_PER_CLOCK, Card, overlapped
+from .card import L2_BYTES_PER_CLOCK, PARTIAL_SECTOR_COST, Card, overlapped
 from .combine import Pass
 from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
 from .tensor import Tensor, dense_strides
@@ -249,7 +249,7 @@ class Search:
                 traffic / L2_BYTES_PER_CLOCK,
             ),
             waits=0.5 + rounds * source.waits,
-            nbytes=self.nbytes,
+            nbytes=self.nbytes * (1 + PARTIAL_SECTOR_COST * result.waste * (not run_copy)),
         )
         staged = source, weights, result
         return Tiling(seconds, patch, *staged, run_copy, threads, resident, shared, grid)
