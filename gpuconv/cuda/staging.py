@@ -75,7 +75,8 @@ class Access(NamedTuple):
         """What holds for each of several arrays of one shape. The first sets the cell size."""
         first = tensors[0]
         planes, x = (min(tensor.vector(axis) for tensor in tensors) for axis in (1, -1))
-        return cls(first.dtype.itemsize, params.stored_last(first), planes, x, *first.shape[1:3])
+        _, groups, channels, *_ = first.shape
+        return cls(first.dtype.itemsize, params.stored_last(first), planes, x, groups, channels)
 
     def converted(self, itemsize: int) -> "Access":
         planes, x = (min(cells, 16 // itemsize) for cells in (self.along_planes, self.along_x))
