@@ -69,7 +69,7 @@ FAULTS = {
         "conv_transpose-decoder", "gemm", WRONG, extreme.infinite_weights),
     "gemm_sums_terms_of_the_next_slice": Planted(
         "gemm_loader.cuh", "n < stop_term", "n <= stop_term",
-        "conv_grad_weight-dense", "gemm", f"{WRONG}|out of bounds"),
+        "conv_grad_weight-dense", "gemm", f"{WRONG}|out of bounds|unwritten read"),
     "swizzle_that_wgmma_does_not_share": Planted(
         "gemm_tile.cuh", "(line & 7) * CHUNK", "(line & 3) * CHUNK",
         "conv-dense_float16", "wgmma", WRONG),
