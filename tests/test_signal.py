@@ -41,8 +41,7 @@ def _scipys(name, in1, in2, options):
         name, options = "correlate", {"mode": "valid"}  # See the test of its conjugation.
     if not name.endswith("2d"):
         options = {**options, "method": "direct"}
-    with np.errstate(invalid="ignore"):  # SciPy casts its output array before it has filled it.
-        return getattr(scipy.signal, name)(in1, in2, **options)
+    return getattr(scipy.signal, name)(in1, in2, **options)
 
 
 @pytest.mark.parametrize("examples", [200, pytest.param(4000, marks=pytest.mark.slow)])
