@@ -222,7 +222,7 @@ def _check_windows(axis: Axis, number: int) -> None:
     """Every window must hold a real cell."""
     # Between the first and last windows, only gaps wider than the input can miss it, and such
     # misses repeat every `dilation` windows.
-    gaps = min(axis.out, axis.dilation) if axis.dilation > min(axis.size, axis.end) else 1
+    gaps = min(axis.out, axis.dilation) if axis.dilation > axis.real_end else 1
     starts = range(0, gaps, 1 << 20)
     samples = (range(axis.out - 1, axis.out), *(range(s, min(gaps, s + (1 << 20))) for s in starts))
     if not all(axis.counts(False, outputs).all() for outputs in samples):

@@ -68,6 +68,11 @@ class Axis(NamedTuple):
         """The position at which the padded input stops, as far as any window can tell."""
         return self.reach.stop - self.overhang
 
+    @property
+    def real_end(self) -> int:
+        """The position at which the real cells stop: negative padding crops them."""
+        return min(self.size, self.end)
+
     def named_padding(self, name: PaddingName) -> tuple[int, int]:
         halo = self.span - 1
         if name == "same":
@@ -135,7 +140,7 @@ class Axis(NamedTuple):
 
     def counted(self, include_padding: bool) -> range:
         """The positions that count in an average: the real cells, or all of the padded input."""
-        return range(-self.before, self.end) if include_padding else range(min(self.size, self.end))
+        return range(-self.before, self.end) if include_padding else range(self.real_end)
 
     def counts(self, include_padding: bool, outputs: range | None = None) -> NDArray[np.int64]:
         """How many taps of each window land on `counted` positions."""

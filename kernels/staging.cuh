@@ -141,10 +141,9 @@ constexpr int window_cells(Slide s, int taps) {
 }
 constexpr int thread_step(Slide s) { return s.outputs * s.stride / s.up; }
 
-// The cell that an output's tap reads, or -1.
+// The cell that an output reads with a tap that lands.
 constexpr int cell_under(Slide s, int output, int tap) {
-  const int position = output * s.stride + tap * s.dilation + s.shift;
-  return position % s.up ? -1 : position / s.up;
+  return (output * s.stride + tap * s.dilation + s.shift) / s.up;
 }
 
 // The tap with which an output reads a cell, or -1.

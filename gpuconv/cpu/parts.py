@@ -92,7 +92,7 @@ def _part_shape(problem: Problem, extents: Shape, limit_bytes: int) -> Shape:
 def _real_cells(axis: Axis) -> range:
     """The real cells that the windows span."""
     start = min(max(0, axis.reach.start), axis.size)
-    return range(start, max(start, min(axis.size, axis.end)))
+    return range(start, max(start, axis.real_end))
 
 
 def _input_of(problem: Problem, x: Array, outputs: Sequence[range]) -> tuple[Problem, Array, Block]:

@@ -45,7 +45,7 @@ def seconds(problem: Problem) -> float:
 
 def real_axes(problem: Problem) -> list[Axis]:
     """The axes without cropped cells, and without the taps that never leave the padding."""
-    cropped = (axis._replace(size=min(axis.size, axis.end)) for axis in problem.axes)
+    cropped = (axis._replace(size=axis.real_end) for axis in problem.axes)
     return [some_taps(axis, covering(axis.swapped(), range(axis.size))) for axis in cropped]
 
 

@@ -64,7 +64,7 @@ def terms(problem: Problem) -> int:
 
 def real_size(axis: Axis) -> int:
     """The cells that count: ceil mode may overhang into cells that the padding cropped."""
-    return min(axis.size, axis.end) if axis.overhang else axis.size
+    return axis.real_end if axis.overhang else axis.size
 
 
 def window(problem: Problem) -> list[Any]:
