@@ -2,4 +2,4 @@
 
 from importlib.util import find_spec
 
-collect_ignore_glob = [f"gpuconv/*{name}*.py" for name in ("torch", "dask") if not find_spec(name)]
+collect_ignore_glob = [f"gpuconv/{name}" for name in ("torch", "dask") if not find_spec(name)]

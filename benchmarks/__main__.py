@@ -20,8 +20,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from gpuconv.cuda import runtime
-from gpuconv.cuda.card import REFERENCE_CARDS
+from gpuconv._cuda import runtime
+from gpuconv._cuda.model import REFERENCE_CARDS
 
 from . import machines, measure, report, workloads
 from .contenders import OURS

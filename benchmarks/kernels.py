@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gpuconv.cuda import algorithms, runtime
-from gpuconv.cuda.card import LAUNCH_SECONDS, REFERENCE_CARDS
-from gpuconv.cuda.compiler import Kernel
+from gpuconv._cuda import algorithms, runtime
+from gpuconv._cuda.model import LAUNCH_SECONDS, REFERENCE_CARDS
+from gpuconv._cuda.runtime.compiler import Kernel
 
 from . import sass
 

@@ -13,7 +13,8 @@ from statistics import median
 
 import numpy as np
 
-from gpuconv.cuda import algorithms, compiler, runtime
+from gpuconv._cuda import algorithms, runtime
+from gpuconv._cuda.runtime import compiler
 
 from .row import DTYPES, random
 

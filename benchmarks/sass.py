@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cuda.pathfinder import find_nvidia_binary_utility
 
-from gpuconv.cuda import compiler
+from gpuconv._cuda.runtime import compiler
 
 TENSOR = {"HMMA", "DMMA", "HGMMA"}
 FMA = {"FFMA", "DFMA"}

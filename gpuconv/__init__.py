@@ -1,7 +1,7 @@
 """Multi-channel, strided, padded convolution and pooling for NumPy and CuPy arrays."""
 
-from .arguments import output_size
-from .convolution import (
+from ._api.arguments import output_size
+from ._api.convolution import (
     conv,
     conv1d,
     conv2d,
@@ -11,11 +11,9 @@ from .convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from .cuda.runtime import NoGpuError
-from .dispatch import explain
-from .gradients import avg_pool_grad, conv_grad_input, conv_grad_weight, max_pool_grad
-from .plan import Plan
-from .pooling import (
+from ._api.dispatch import explain
+from ._api.gradients import avg_pool_grad, conv_grad_input, conv_grad_weight, max_pool_grad
+from ._api.pooling import (
     avg_pool,
     avg_pool1d,
     avg_pool2d,
@@ -25,6 +23,8 @@ from .pooling import (
     max_pool2d,
     max_pool3d,
 )
+from ._cuda.runtime.device import NoGpuError
+from ._plan.plan import Plan
 
 __version__ = "0.1.0"
 

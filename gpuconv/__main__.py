@@ -12,8 +12,9 @@ import numpy as np
 
 import gpuconv
 
-from .cuda import compiler, runtime
-from .dtypes import Array
+from ._core.dtypes import Array
+from ._cuda import runtime
+from ._cuda.runtime import compiler
 
 Case = tuple[str, "partial[Any]"]
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from gpuconv import NoGpuError
-from gpuconv.cuda import runtime
-
-from .devices import EVERYWHERE, using
+from gpuconv._cuda import runtime
+from tests.support.devices import EVERYWHERE, using
 
 
 def pytest_addoption(parser):
@@ -27,7 +26,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(params=EVERYWHERE)
 def device(request):
-    """The value for ``device=``. Parametrise it indirectly to choose among `tests.devices`."""
+    """The value for ``device=``. Parametrise it indirectly to choose among `tests.support.devices`."""
     with using(request.param) as name:
         yield name
 

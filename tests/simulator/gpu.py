@@ -12,8 +12,8 @@ from typing import Any
 
 import pytest
 
-from gpuconv import dispatch
-from gpuconv.cuda import compiler
+from gpuconv._api import dispatch
+from gpuconv._cuda.runtime import compiler
 
 from . import cupy, toolchain
 from .cupy.kernels import DEFAULT_SHARED_BYTES

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpuconv.cuda.card import REFERENCE_CARDS
-from gpuconv.cuda.compiler import Kernel
+from gpuconv._cuda.model import REFERENCE_CARDS
+from gpuconv._cuda.runtime.compiler import Kernel
 
 from .counts import Counts, Site
 from .faults import SimulatorFault

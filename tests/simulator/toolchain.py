@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from gpuconv.cuda.compiler import CompileError, Kernel
+from gpuconv._cuda.runtime.compiler import CompileError, Kernel
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "simulator"

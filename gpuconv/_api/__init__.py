@@ -1,0 +1,1 @@
+"""The public functions: their arguments, their arrays, and the cache of checked calls."""

@@ -1,0 +1,1 @@
+"""What both devices share. It knows no CuPy and makes no choices."""

@@ -1,0 +1,222 @@
+"""Overlap-save convolution for large windows, written once for NumPy and CuPy arrays.
+
+The input is cut into overlapping tiles. Each is transformed, multiplied by the weight's conjugate
+spectrum and transformed back, and the outputs that wrapped around are dropped. A window too large
+for a tile is cut as well, and its pieces are summed like channels, so scratch is always bounded.
+
+Error is relative to a whole tile, and one NaN or Inf spoils its tile. The caller must look for
+non-finite results and compute those again with an exact algorithm.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from math import inf, log2, prod, sqrt
+from typing import Any, NamedTuple
+
+from .dtypes import is_whole
+from .geometry import Axis, ceil_div
+from .partition import Block, block_shape, box, cut, phase_problem, slices, some_taps, trailing
+from .patches import Patch
+from .problem import Operands, Problem, swap, swap_operands
+
+_MAX_STEP = 16
+"""Transforms do the work of stride 1 and dilation 1, so wider steps are left to others."""
+_SHORT = 256
+_TEMPORARIES = 8
+"""Arrays of a block's size that are alive at once, at most."""
+
+
+def accepts(problem: Problem) -> bool:
+    """Whether `convolve` can run this real problem."""
+    if problem.pooling or problem.empty or problem.precision != "fast" or is_whole(problem.dtype):
+        return False
+    one_phase = problem.padding_mode == "zeros" and all(a.stride == 1 for a in problem.axes)
+    if problem.kind == "grad_input" and not one_phase:
+        return False
+    return all(max(a.stride, a.dilation) <= _MAX_STEP for a in problem.axes)
+
+
+def as_convolution(problem: Problem) -> Problem:
+    """The forward problem that does the work of an accepted one."""
+    if problem.kind == "grad_input":
+        return phase_problem(problem, [axis.phase(0) for axis in problem.axes])
+    return swap(problem) if problem.kind == "grad_weight" else problem
+
+
+class _Tile(NamedTuple):
+    """One axis of a tile: its transform's length, and the taps and outputs that it covers."""
+
+    length: int
+    taps: int
+    out: int
+    pieces: int
+    """Tiles along the whole axis."""
+
+
+@cache
+def _lengths() -> list[int]:
+    """Lengths that every FFT library likes."""
+    return sorted(odd << shift for odd in (1, 3, 5, 9, 15, 25) for shift in range(1, 26))
+
+
+def _tiles(axis: Axis, zeros: bool, spans: float) -> list[_Tile]:
+    """The shortest tile for each number of tiles, shortest first."""
+    # When one tile holds the axis, the zeros before it can serve as those after it too.
+    shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if zeros else 0
+    whole = max(len(axis.reach) - shared, axis.span, axis.swapped().span)
+    found: list[_Tile] = []
+    for length in _lengths():
+        if length >= whole:
+            options = [(axis.taps, axis.out)]
+        else:
+            beside_outputs = max(1, (length - axis.swapped().span) // axis.dilation + 1)
+            counts = axis.taps, beside_outputs, ceil_div(length // 2, axis.dilation)
+            windows = (axis._replace(size=length, taps=min(n, axis.taps)).fit(0, 0) for n in counts)
+            options = [(a.taps, min(a.out, axis.out)) for a in windows if a.out > 0]
+        tiles = (
+            _Tile(length, taps, out, ceil_div(axis.taps, taps) * ceil_div(axis.out, out))
+            for taps, out in options
+        )
+        best = min(tiles, key=lambda tile: tile.pieces)
+        if not found or best.pieces < found[-1].pieces:
+            found.append(best)
+        if length >= min(whole, max(_SHORT, spans * axis.span)):
+            break
+    return found
+
+
+class OverlapSave:
+    """How a forward convolution is cut into tiles of at most `cells` cells, and what that costs.
+
+    Tiles are as few as possible, unless `spans` limits their length to that many windows.
+    """
+
+    def __init__(self, problem: Problem, cells: int, spans: float = inf) -> None:
+        self.problem = problem
+        options = [_tiles(axis, problem.padding_mode == "zeros", spans) for axis in problem.axes]
+        while prod(tiles[-1].length for tiles in options) > cells:
+            shrinkable = (tiles for tiles in options if len(tiles) > 1)
+            min(shrinkable, key=_cost_of_shrinking).pop()
+        self._tiles = [tiles[-1] for tiles in options]
+        self._lengths = tuple(tile.length for tile in self._tiles)
+        area, first = prod(self._lengths), self._tiles[0]
+        # A long signal has no other axis to batch over, so neighbouring tiles go together.
+        axis = problem.axes[0]
+        stackable = problem.rank == 1 and axis.stride == 1 and 2 * first.out >= first.length
+        stack = ceil_div(axis.out, first.out) if stackable else 1
+        counts = problem.groups, problem.batch, stack, problem.filters, problem.channels
+        groups, samples, stack, filters, channels = block_shape(counts, limit=cells / area)
+        self.shape = (
+            samples,
+            groups,
+            filters,
+            stack * first.out,
+            *(t.out for t in self._tiles[1:]),
+        )
+        """Of a block of `y`."""
+        self._chunk = (channels, *(tile.taps for tile in self._tiles))
+        chunks = prod(map(ceil_div, problem.shapes.weight[2:], self._chunk))
+        self._keeps_spectra = chunks * groups * filters * channels * area <= 2 * cells
+        self.scratch_bytes = _TEMPORARIES * cells * problem.sum_dtype.itemsize
+        blocks = prod(map(ceil_div, problem.shapes.y, self.shape))
+        self.steps = blocks * chunks
+        """Rounds of copying, transforming and multiplying, each about ten array operations."""
+        tiles = samples * stack * groups * area
+        kept = prod(map(ceil_div, problem.shapes.y[1:3], self.shape[1:3])) * chunks
+        weights = (kept if self._keeps_spectra else self.steps) * groups * filters * channels * area
+        self.transformed = tiles * (self.steps * channels + blocks * filters) + weights
+        """Real cells that pass through a transform, forward or inverse."""
+        self.depth = log2(area)
+        """Butterfly passes over each of them."""
+        self.multiplied = self.steps * tiles * filters * channels // 2
+        """Complex products."""
+
+    def _transform(self, xp: Any, tiles: Any) -> Any:
+        # With any other norm, NumPy runs one direction of float32 transforms in float64.
+        return xp.fft.rfftn(tiles, axes=tuple(range(-self.problem.rank, 0)), norm="ortho")
+
+    def _terms(self) -> Iterator[Block]:
+        return cut(box(self.problem.shapes.weight[2:]), self._chunk)
+
+    def _spectrum(self, xp: Any, weight: Any, terms: Block) -> Any:
+        some = weight[(slice(None), slice(None), *slices(terms))]
+        spread = xp.zeros((*some.shape[:3], *self._lengths), self.problem.sum_dtype)
+        pairs = zip(terms[1:], self.problem.axes, strict=True)
+        spread[(..., *(slice(0, len(t) * a.dilation, a.dilation) for t, a in pairs))] = some
+        return xp.conj(self._transform(xp, spread)) * sqrt(prod(self._lengths))
+
+    def spectra(self, xp: Any, weight: Any) -> list[Any] | None:
+        """What all blocks with these groups and filters share, unless that would be too large."""
+        if not self._keeps_spectra:
+            return None
+        return [self._spectrum(xp, weight, terms) for terms in self._terms()]
+
+    def _load(self, xp: Any, x: Any, taps: Block, outputs: Block) -> Any:
+        """``(stack, N, G, C, *lengths)``: the padded input of some outputs, then zeros."""
+        first, dtype = self._tiles[0], self.problem.sum_dtype
+        stack = ceil_div(len(outputs[0]), first.out)
+        room = self._lengths if stack == 1 else ((stack + 1) * first.out,)
+        axes = []
+        for axis, some, out, length in zip(self.problem.axes, taps, outputs, room, strict=True):
+            reach = some_taps(axis.part(out), some).reach[:length]
+            axes.append(Axis(axis.size, 1, before=-reach.start, out=len(reach)))
+        patch, held = Patch(axes, self.problem.padding_mode), xp.zeros(x.shape[:3] + room, dtype)
+        patch.fill(x, held[trailing(box(patch.shape))])
+        if stack == 1:
+            return held[None]
+        rows = held.reshape(*x.shape[:3], stack + 1, first.out).transpose(3, 0, 1, 2, 4)
+        tiles = xp.empty((stack, *x.shape[:3], first.length), dtype)
+        tiles[..., : first.out] = rows[:-1]
+        tiles[..., first.out :] = rows[1:, ..., : first.length - first.out]
+        return tiles
+
+    def sums(self, xp: Any, x: Any, weight: Any, spectra: Any, outputs: Block) -> Any:
+        """One block of `y` before its bias, from the block's samples, groups and filters."""
+        total = None
+        for number, terms in enumerate(self._terms()):
+            spectrum = self._spectrum(xp, weight, terms) if spectra is None else spectra[number]
+            tiles = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs)
+            products = self._transform(xp, tiles)[:, :, :, None] * spectrum
+            term = products.sum(axis=4) if len(terms[0]) > 1 else products[:, :, :, :, 0]
+            total = term if total is None else total + term
+            del tiles, products, term
+        axes = tuple(range(-self.problem.rank, 0))
+        tiles = xp.fft.irfftn(total, self._lengths, axes=axes, norm="ortho")
+        if len(tiles) == 1:
+            dense = tiles[0]
+        else:
+            kept = tiles[..., : self._tiles[0].out].transpose(1, 2, 3, 0, 4)
+            dense = kept.reshape(*kept.shape[:3], -1)
+        pairs = zip(outputs, self.problem.axes, strict=True)
+        return dense[(..., *(slice(0, len(out) * a.stride, a.stride) for out, a in pairs))]
+
+
+def _cost_of_shrinking(tiles: list[_Tile]) -> float:
+    shorter, longer = tiles[-2:]
+    return log2(shorter.pieces / longer.pieces) / log2(longer.length / shorter.length)
+
+
+def convolve(xp: Any, problem: Problem, operands: Operands[Any], cells: int = 1 << 22) -> None:
+    """Run an accepted problem with the array module `xp`, into a result of ``problem.dtype``.
+
+    ``OverlapSave(as_convolution(problem), cells)`` tells the cost and the scratch beforehand.
+    Wherever a NaN or an Inf has spoilt the result, it is not finite, even after ReLU.
+    """
+    if problem.kind == "grad_input":
+        flipped = operands.weight[(..., *[slice(None, None, -1)] * problem.rank)]
+        operands = operands._replace(x=operands.y, y=operands.x, weight=flipped.swapaxes(1, 2))
+    elif problem.kind == "grad_weight":
+        operands = swap_operands(operands)
+    plan = OverlapSave(as_convolution(problem), cells)
+    samples, groups, filters, *outputs = box(operands.y.shape)
+    for g, k in map(slices, cut((groups, filters), plan.shape[1:3])):
+        weight = operands.weight[g, k]
+        spectra = plan.spectra(xp, weight)
+        for block in cut((samples, *outputs), (plan.shape[0], *plan.shape[3:])):
+            n, *cells_of_y = slices(block)
+            sums = plan.sums(xp, operands.x[n, g], weight, spectra, block[1:])
+            if operands.bias is not None:
+                sums = sums + operands.bias[(g, k, *[None] * problem.rank)].astype(sums.dtype)
+            if problem.relu:
+                sums = xp.maximum(sums + 0 * sums, 0)  # ReLU would hide -Inf, but keeps NaN.
+            operands.y[(n, g, k, *cells_of_y)] = sums

@@ -1,0 +1,113 @@
+"""Copying out the padded input that one block reads."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise, product
+from math import gcd
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .geometry import Axis, PaddingMode, as_slice, sources
+from .partition import inside
+
+_MAX_RUNS = 5
+"""Along one axis. With more, one gather is cheaper than a copy for each combination of runs."""
+
+
+def compact(axis: Axis) -> tuple[Axis, list[range]]:
+    """An unpadded axis with the same windows, and the positions that its cells hold.
+
+    It leaves out wide gaps, so its size is in proportion to the work, whatever the dilation.
+    """
+    stride, dilation = axis.stride * (axis.out > 1), axis.dilation * (axis.taps > 1)
+    step = gcd(stride, dilation) or 1
+    held = axis.reach[::step]
+    cells = axis.taps * axis.out
+    if len(held) <= 2 * cells:
+        steps = stride // step or 1, dilation // step or 1
+        return Axis(len(held), axis.taps, *steps, 0, axis.out), [held]
+    if axis.taps <= axis.out:
+        by_tap = [axis.positions(tap) for tap in range(axis.taps)]
+        return Axis(cells, axis.taps, 1, axis.out, 0, axis.out), by_tap
+    by_output = [axis.swapped().positions(output) for output in range(axis.out)]
+    return Axis(cells, axis.taps, axis.taps, 1, 0, axis.out), by_output
+
+
+def _runs(positions: range, size: int, mode: PaddingMode) -> list[tuple[slice, slice]] | None:
+    """Pairs of a slice of the positions and the cells that it holds. None if there are many."""
+    real = inside(positions, size)
+    runs = [(as_slice(real), as_slice(positions[as_slice(real)]))] if real else []
+    for side in (range(real.start), range(real.stop, len(positions))) if mode != "zeros" else ():
+        if not side:
+            continue
+        cells = sources(positions[as_slice(side)], size, mode)
+        steps = np.diff(cells)
+        turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
+        if len(runs) + len(turns) >= _MAX_RUNS:
+            return None
+        for start, stop in pairwise([0, *turns.tolist(), len(side)]):
+            first, last = int(cells[start]), int(cells[stop - 1])
+            step = (last - first) // max(1, stop - start - 1) or 1  # A repeated cell broadcasts.
+            runs.append((as_slice(side[start:stop]), as_slice(range(first, last + step, step))))
+    return runs
+
+
+def _assign(target: Any, source: Any) -> None:
+    target[...] = source
+
+
+class Patch:
+    """How to copy the cells that some windows read, padding included, into a dense array.
+
+    It works on the trailing axes of NumPy and CuPy arrays alike.
+    """
+
+    def __init__(self, axes: Sequence[Axis], mode: PaddingMode = "zeros") -> None:
+        compacted = [compact(axis) for axis in axes]
+        self.axes = tuple(axis for axis, _ in compacted)
+        """The windows, as they lie in the copy."""
+        self.shape = tuple(axis.size for axis in self.axes)
+        self.copies: list[tuple[Any, Any]] = []
+        self.blanks: list[Any] = []
+        self._gathered: list[tuple[list[range], int]] = []
+        self._mode = mode
+        pieces = [(held, axis.size) for axis, (_, held) in zip(axes, compacted, strict=True)]
+        runs = [_runs(held[0], size, mode) if len(held) == 1 else None for held, size in pieces]
+        found = [run for run in runs if run is not None]
+        if [] in found or any(axis.size == 0 for axis in axes):
+            self.blanks.append(...)
+        elif len(found) < len(axes):
+            self._gathered = pieces
+        else:
+            for combination in product(*found):
+                to, source = zip(*combination, strict=True)
+                self.copies.append(((..., *to), (..., *source)))
+            for number, run in enumerate(found if mode == "zeros" else ()):
+                real, rest = run[0][0], [slice(None)] * (len(axes) - 1 - number)
+                sides = range(real.start), range(real.stop, self.shape[number])
+                self.blanks += [(..., as_slice(side), *rest) for side in sides if side]
+        self.view = None if any(a.padded for a in axes) or not self.copies else self.copies[0][1]
+        """The index that gives the patch without a copy, if there is one."""
+
+    def fill(
+        self,
+        source: Any,
+        target: Any,
+        blank: Any = 0,
+        copy: Callable[[Any, Any], None] = _assign,
+        blanked: bool = False,
+    ) -> None:
+        """Copy and cast. Padding that stands for no cell gets `blank`, unless it has already."""
+        for index in () if blanked else self.blanks:
+            target[index] = blank
+        for to, cells in self.copies:
+            copy(target[to], source[cells])
+        if self._gathered:
+            tables = [self._table(held, size) for held, size in self._gathered]
+            target[...] = source[(..., *np.ix_(*tables))]
+            for later, table in enumerate(reversed(tables) if self._mode == "zeros" else ()):
+                target[(..., np.flatnonzero(table < 0), *[slice(None)] * later)] = blank
+
+    def _table(self, held: list[range], size: int) -> NDArray[np.intp]:
+        return np.concatenate([sources(positions, size, self._mode) for positions in held])

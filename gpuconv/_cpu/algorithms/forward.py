@@ -1,0 +1,103 @@
+"""The loop over the blocks of a forward convolution, whatever computes their sums."""
+
+from collections.abc import Callable
+from math import isfinite
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gpuconv._core.dtypes import Array
+from gpuconv._core.partition import Block, slices
+from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._cpu.results import finish
+from gpuconv._cpu.runtime.scratch import Scratch
+from gpuconv._cpu.runtime.threads import Grid, run_blocks
+
+Prepare = Callable[[Problem], Run]
+Sink = Callable[[Operands[Any], Block, Array, Scratch], None]
+"""Takes a block's sums in place of `y`."""
+
+_KEPT_WEIGHT_BYTES = 48 << 20
+
+
+class Worker(Protocol):
+    """Computes one block ``(N, G, K, *out)`` of `y`."""
+
+    block: Block
+    index: tuple[slice, ...]
+
+    def weights(self, weight: Array) -> Any:
+        """The block's weights, in a form that all blocks with its groups and filters can share."""
+
+    def sums(self, x: Array, weights: Any, y: Array | None, scratch: Scratch) -> Array | None:
+        """The sums, which may be left in `y`. None if a NaN or an Inf may have left its window."""
+
+
+class Blocks(NamedTuple):
+    """How an algorithm cuts `y`, and what that takes."""
+
+    worker: Callable[[Block], Worker]
+    shape: Shape
+    threads: int
+    scratch_bytes: int
+    """For each thread."""
+    weight_bytes: int
+    """For each block."""
+
+
+def finite(array: Array) -> bool:
+    """Quick, and false for huge values too. Its last axis should be its innermost."""
+    return isfinite(np.add.reduce(np.vecdot(array, array), axis=None))
+
+
+def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | None = None) -> Run:
+    """Run every block, and then compute those that were spoilt again with `exact`."""
+    spatial = range(3, 3 + problem.rank)
+    most_kept = _KEPT_WEIGHT_BYTES // blocks.weight_bytes
+    # Neighbouring blocks share their weights, unless they had better share cache lines.
+    lines = problem.channels_last and problem.groups <= most_kept * blocks.shape[1] > 1
+    order = (2, 0, *spatial, 1) if lines else (1, 2, 0, *spatial)
+    grid = Grid(problem.shapes.y, blocks.shape, blocks.worker, order)
+    dtype, relu = problem.dtype, problem.relu
+
+    def run(operands: Operands[Any]) -> None:
+        x, y, weight, bias = operands[:4]
+        kept: dict[Any, Any] = {}
+        spoilt: list[Block] = []
+
+        def work(worker: Worker, scratch: Scratch) -> None:
+            groups, filters = worker.block[1:3]
+            key = (groups, filters) if weight.strides[0] else (len(groups), filters)
+            weights = kept.get(key)
+            if weights is None:
+                if len(kept) >= most_kept:
+                    kept.clear()
+                some = weight[worker.index[1:3]]
+                weights = kept[key] = worker.weights(some if weight.strides[0] else some[:1])
+            target = None if sink else y[worker.index]
+            sums = worker.sums(x, weights, target if y.dtype == dtype else None, scratch)
+            if sums is None:
+                spoilt.append(worker.block)
+            elif target is not None:
+                finish(sums, None if bias is None else bias[worker.index[1:3]], relu, target, dtype)
+            elif sink:
+                sink(operands, worker.block, sums, scratch)
+
+        run_blocks(work, grid, blocks.threads, blocks.scratch_bytes)
+        kept.clear()
+        for block in spoilt:
+            _run_again(problem, operands, block, exact)
+
+    return run
+
+
+def _run_again(problem: Problem, operands: Operands[Any], block: Block, exact: Prepare) -> None:
+    n, g, k, *_ = index = slices(block)
+    part = problem.but(
+        axes=tuple(axis.part(some) for axis, some in zip(problem.axes, block[3:], strict=True)),
+        batch=len(block[0]),
+        groups=len(block[1]),
+        filters=len(block[2]),
+    )
+    views = Operands.of(weight=operands.weight, bias=operands.bias).map(lambda array: array[g, k])
+    exact(part)(views._replace(x=operands.x[n, g], y=operands.y[index]))

@@ -1,0 +1,59 @@
+"""The input gradient as stride-1 convolutions, one for each combination of `Axis.phases`."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import product
+from math import prod
+from typing import Any
+
+from gpuconv._core.dtypes import is_whole
+from gpuconv._core.partition import phase_problem, trailing
+from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._cpu.results import all_finite, fill_with_bias
+
+from . import direct
+from .forward import Prepare
+
+
+def seconds(problem: Problem, model: Callable[[Problem], float | None]) -> float | None:
+    """The time of all phases, from a model of the one with the most taps."""
+    per_axis = [axis.phases() for axis in problem.axes]
+    if not all(per_axis):
+        return None
+    largest = [max(phases, key=lambda phase: len(phase.taps)) for phases in per_axis]
+    part = phase_problem(problem, largest)
+    one, count = model(part), prod(map(len, per_axis))
+    if one is None:
+        return None
+    passes = (count + problem.taps / part.taps) / 2
+    strided = problem.axes[-1].stride > 1 and not problem.channels_last
+    return one * passes + prod(problem.shapes.x) * (0.2e-9 * strided + 0.03e-9 * (count - 1))
+
+
+def input_gradient(problem: Problem, convolution: Prepare) -> Run:
+    """Run each phase with `convolution`. The problem's padding mode is ``"zeros"``."""
+    per_axis = [axis.phases() for axis in problem.axes]
+    reached = prod(sum(len(phase.cells) for phase in phases) for phases in per_axis)
+    gaps = reached < prod(problem.shapes.x[3:])
+    padded = any(phase.axis.padded for phases in per_axis for phase in phases)
+    check = padded and not is_whole(problem.dtypes.weight)
+    prepared = cache(convolution)
+    masked = cache(lambda part: direct.convolution(part, absent_padding=True))
+    steps = []
+    for phases in product(*per_axis):
+        part = phase_problem(problem, phases)
+        cells, taps = trailing(p.cells for p in phases), trailing(p.taps for p in phases)
+        steps.append((part, prepared(part), cells, taps))
+
+    def run(operands: Operands[Any]) -> None:
+        x, y, weight, bias = operands[:4]
+        if gaps:
+            fill_with_bias(problem, x, bias)
+        # Zeros can stand in for absent cells under any weight but NaN and Inf.
+        zeros_will_do = not check or all_finite(weight)
+        weight = weight.swapaxes(1, 2)
+        for part, step, cells, taps in steps:
+            views = Operands(y, x[cells], weight[taps], bias, None, None)
+            (step if zeros_will_do else masked(part))(views)
+
+    return run

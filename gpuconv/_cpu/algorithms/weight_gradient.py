@@ -1,0 +1,74 @@
+"""The weight gradient on BLAS: the forward matrices, multiplied the other way round.
+
+A tile of the weight is summed in a fixed number of lanes, each over its own share of the windows,
+so the bits do not depend on which thread gets where first.
+"""
+
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from gpuconv._core.dtypes import Array, DType
+from gpuconv._core.geometry import ceil_div
+from gpuconv._core.partition import Block, block_shape, box, cut, slices
+from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._cpu.results import finish
+from gpuconv._cpu.runtime.scratch import Scratch, arranged
+from gpuconv._cpu.runtime.threads import Grid, run_blocks
+
+from .layouts import Layout
+from .matrices import Matrices
+
+_SUM_BYTES = 32 << 20
+
+_Turn = tuple[Array, range]
+"""A lane's sums for one tile, and the numbers of the blocks to add to them."""
+
+
+def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
+    """Sum in `dtype`. A swapped convolution may bring its bias and ReLU along."""
+    extents, tile = problem.shapes.y, layout.shape[1:3]
+    counts = list(map(ceil_div, extents, layout.shape))
+    tiles, per_tile = counts[1] * counts[2], counts[0] * prod(counts[3:])
+    tile_bytes = prod(tile) * prod(problem.shapes.weight[2:]) * dtype.itemsize
+    enough = tiles % layout.threads == 0 or tiles > 6 * layout.threads
+    lanes = 1 if enough else max(1, min(layout.threads, per_tile, _SUM_BYTES // tile_bytes))
+    at_once = block_shape(counts[1:3], limit=_SUM_BYTES // (lanes * tile_bytes))
+    channels, taps = [3], range(4, 4 + problem.rank)
+    order = (0, 1, 2, *taps, *channels) if layout.taps_major else (0, 1, 2, *channels, *taps)
+
+    def plan(block: Block) -> Matrices:
+        # A band that overhangs would multiply zeros by cells that may be NaN.
+        fits = not layout.band or len(block[3:][layout.axis]) % layout.band == 0
+        return Matrices(problem, layout if fits else layout._replace(band=1), dtype, block)
+
+    grid = Grid(extents, layout.shape, plan, order=(1, 2, 0, *range(3, len(extents))))
+
+    def work(operands: Operands[Any], turn: _Turn, scratch: Scratch) -> None:
+        for number in turn[1]:
+            scratch.checkpoint()
+            grid[number].add_gradient(operands.x, operands.y, turn[0], scratch)
+
+    def sum_tiles(operands: Operands[Any], groups: range, filters: range) -> Array:
+        shape = (lanes, len(groups), len(filters), *problem.shapes.weight[2:])
+        sums = arranged(np.zeros(prod(shape), dtype), shape, order)
+        turns: list[_Turn] = []
+        for g, k in cut(box(shape[1:3]), tile):
+            first = (groups[g[0]] // tile[0] * counts[2] + filters[k[0]] // tile[1]) * per_tile
+            numbers = range(first, first + per_tile)
+            turns += [(sums[i][slices((g, k))], numbers[i::lanes]) for i in range(lanes)]
+        run_blocks(partial(work, operands), turns, layout.threads, layout.scratch_bytes)
+        for lane in sums[1:]:
+            sums[0] += lane
+        return np.asarray(sums[0])
+
+    def run(operands: Operands[Any]) -> None:
+        for some in cut(box(extents[1:3]), (at_once[0] * tile[0], at_once[1] * tile[1])):
+            sums, target = sum_tiles(operands, *some), operands.weight[slices(some)]
+            bias = None if operands.bias is None else operands.bias[slices(some)]
+            sums, target = np.moveaxis(sums, 2, 0), np.moveaxis(target, 2, 0)
+            finish(sums, bias, problem.relu, target, problem.dtype)
+
+    return run

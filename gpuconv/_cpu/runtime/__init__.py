@@ -1,0 +1,1 @@
+"""Threads, BLAS limits, scratch memory and fast copies."""

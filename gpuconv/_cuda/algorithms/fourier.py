@@ -1,0 +1,41 @@
+"""Large windows by FFT under "fast": `_core.fft` on CuPy arrays, with an exact standby."""
+
+from typing import Any
+
+from gpuconv._core import fft
+from gpuconv._core.problem import Operands, Problem
+from gpuconv._cuda.model import ARRAY_STEP_SECONDS, EFFICIENCY
+from gpuconv._cuda.runtime.device import Runtime
+from gpuconv._cuda.runtime.program import INT32, Program, require
+
+from . import direct
+from .gemm import cores, gemm
+from .tile import split, tile
+
+_CELLS = 1 << 25
+"""In a tile: a padded 256**3 volume fits, in about 1 GiB of float32 scratch."""
+_MAX_RANK = 3
+"""cuFFT's limit."""
+
+
+def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+    require(fft.accepts(problem) and problem.rank <= _MAX_RANK)
+    plan = fft.OverlapSave(fft.as_convolution(problem), _CELLS)
+    # A transform reads and writes its cells once an axis, and about twice more to pad and scale.
+    cells = plan.transformed * 2 * (problem.rank + 2) + plan.multiplied * 8
+    seconds = cells * problem.sum_dtype.itemsize / program.card.bandwidth / EFFICIENCY["memory"]
+    alarm = program.empty((1,), INT32)
+
+    def convolve(gpu: Runtime, spoilt: Any, *arrays: Any) -> None:
+        if gpu.capturing():  # A graph would outlive CuPy's temporaries and cuFFT's plans.
+            spoilt[...] = 1
+            return
+        cupy, views = gpu.cupy, Operands(*arrays)
+        fft.convolve(cupy, problem, views, _CELLS)
+        spoilt[...] = ~cupy.isfinite(getattr(views, problem.result)).all()
+
+    program.call(convolve, (alarm, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
+    # One NaN or Inf spreads over a whole transform, so then it is all done again exactly.
+    with program.only_if(alarm):
+        exact = tile.record, split.record, gemm.algorithm(cores.fma), direct.record
+        program.cheapest(exact, problem, operands)

@@ -1,0 +1,1 @@
+"""The implicit GEMM, on multiply-adds and on tensor cores."""

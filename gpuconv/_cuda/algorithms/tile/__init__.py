@@ -1,0 +1,1 @@
+"""Kernels that stage a tile and its halo in shared memory."""

@@ -1,0 +1,189 @@
+"""The shape of ``split.cu``'s patches, blocks and slices: each is tried against the cost model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from gpuconv._core.dtypes import DType
+from gpuconv._core.geometry import ceil_div, round_up
+from gpuconv._core.problem import Problem
+from gpuconv._cuda.algorithms.slices import LONGEST_RUN
+from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, Card, overlapped
+
+from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
+
+# Limits that keep a thread in its registers and a compilation under a second.
+_SUM_WORDS = 72
+_PATCH_CELLS = 64
+_WINDOW_CELLS = 256
+_UNROLLED = 1600
+_REGISTERS = 232
+
+
+class Patch(NamedTuple):
+    """What one thread does with each tile."""
+
+    y: Slide
+    x: Slide
+    filters: int
+    whole: bool
+    """Whether each patch is wholly inside the output or wholly outside it."""
+    registers: int
+    terms: int
+    instructions: float
+    shared_words: float
+
+
+class Tiling(NamedTuple):
+    seconds: float
+    patch: Patch
+    source: Staged
+    gradient: Staged
+    threads: int
+    resident: int
+    shared_bytes: int
+    boxes: tuple[int, ...]
+    """Blocks along filters, channels, groups and each axis of taps."""
+    tiles: tuple[int, ...]
+    slices: int
+
+
+@dataclass(frozen=True)
+class Search:
+    """All that the choice depends on."""
+
+    problem: Problem
+    source: Access
+    gradient: Access
+    card: Card
+
+    @cached_property
+    def sums(self) -> DType:
+        return self.problem.sum_dtype
+
+    @cached_property
+    def outs(self) -> tuple[int, ...]:
+        return tuple(axis.out for axis in self.problem.axes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return self.problem.nbytes
+
+    def best(self) -> Tiling | None:
+        axes = tuple(a._replace(size=coarse(a.size), out=coarse(a.out)) for a in self.problem.axes)
+        similar = self.problem.but(axes=axes, batch=coarse(self.problem.batch))
+        if (found := _search(replace(self, problem=similar))) is None:
+            return None
+        patch, (planes, channels, _, _) = found.patch, found.source.layout.extent
+        groups = found.gradient.layout.extent.channel // patch.filters
+        patch = patch._replace(whole=self._whole(patch.y.outputs, patch.x.outputs))
+        return self._tiling(patch, planes, channels, groups)
+
+    def _whole(self, rows: int, columns: int) -> bool:
+        return not (self.outs[-2] % rows or self.outs[-1] % columns)
+
+    def _patches(self, planes: int) -> Iterator[Patch]:
+        y_axis, x_axis = self.problem.axes[-2:]
+        words = self.sums.itemsize // 4
+        counts = (y_axis.out, 8), (x_axis.out, 8), (self.problem.filters, 8)
+        for ry, rx, filters in product(*(powers_of_two(*count) for count in counts)):
+            word, copy = self.source.widths(planes, rx * x_axis.stride)
+            cells = filters * ry * rx
+            room = min(_SUM_WORDS // words // filters, _UNROLLED // cells)
+            # Later blocks of taps must start as the first does, relative to aligned copies.
+            wide = min(room, 32, max(1, _WINDOW_CELLS // 2 // x_axis.dilation))
+            taps_x = x_axis.taps if x_axis.taps <= wide else wide // copy.x * copy.x
+            if not taps_x or cells > _PATCH_CELLS:
+                continue
+            tall = min(room // taps_x, max(1, 32 // y_axis.dilation))
+            taps_y = ceil_div(y_axis.taps, ceil_div(y_axis.taps, tall))
+            y, _ = slide(y_axis._replace(taps=taps_y), False, ry)
+            x, _ = slide(x_axis._replace(taps=taps_x), False, rx, copy.x)
+            if max(y.window(), x.window()) > _WINDOW_CELLS:
+                continue
+            terms, whole = cells * taps_y * taps_x, self._whole(ry, rx)
+            used, lines = min(x.window(), taps_x * rx), min(y.window(), taps_y * ry)
+            loads = lines * min(used, ceil_div(x.window(), word))
+            gradient_word = self.gradient.widths(planes, rx)[0]
+            conversions = (lines * used + cells) * (self.source.itemsize != self.sums.itemsize)
+            masking = 0 if whole else ry * rx * taps_y
+            yield Patch(
+                y,
+                x,
+                filters,
+                whole,
+                registers=48 + (filters * taps_y * taps_x + cells + used) * words,
+                terms=terms,
+                instructions=terms + masking + loads + cells / gradient_word + conversions,
+                shared_words=loads * max(1, word * self.source.itemsize / 4)
+                + cells * max(1 / gradient_word, self.gradient.itemsize / 4),
+            )
+
+    def tilings(self) -> Iterator[Tiling]:
+        problem = self.problem
+        for planes in powers_of_two(problem.groups, 32):
+            patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
+            # The frugal patches and a sample of the rest keep the search to milliseconds.
+            patches.sort(key=lambda patch: (patch.instructions + 80) / patch.terms)
+            for patch in patches[:6] + patches[6::4]:
+                readers = (self.source, patch.x.step), (self.gradient, patch.x.outputs)
+                least = ceil_div(
+                    max(access.lanes(planes, step) for access, step in readers), planes
+                )
+                most, wanted = 256 // planes // least, ceil_div(problem.filters, patch.filters)
+                for channels in powers_of_two(problem.channels, most)[-3:]:
+                    for groups in powers_of_two(wanted, most // channels)[-3:]:
+                        teams = planes * channels * groups
+                        for y, x in thread_grids(patch.y, patch.x, self.outs[-2:], teams, least):
+                            placed = patch._replace(y=y, x=x)
+                            if tiling := self._tiling(placed, planes, channels, groups):
+                                yield tiling
+
+    def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
+        card, problem, size, y, x = self.card, self.problem, self.sums.itemsize, patch.y, patch.x
+        team, filters = y.threads * x.threads, groups * patch.filters
+        threads, sums = planes * team * channels * groups, patch.filters * y.taps * x.taps
+        source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
+        gradient = stage(self.gradient, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
+        staged = source.nbytes + gradient.nbytes
+        shared = round_up(max(staged, (team > 1) * sums * threads // 2 * size), 16)
+        if shared > card.shared_per_block:
+            return None
+
+        ones = (1,) * (problem.rank - 2)
+        weight = problem.filters, problem.channels, problem.groups, *(a.taps for a in problem.axes)
+        boxes = tuple(map(ceil_div, weight, (filters, channels, planes, *ones, y.taps, x.taps)))
+        tiles = tuple(map(ceil_div, self.outs, (*ones, y.tile, x.tile)))
+        resident = card.resident_blocks(threads, patch.registers, shared)
+        # One wave of blocks if that fills the card, or enough waves that the last hardly matters.
+        wave, work = card.multiprocessors * resident, problem.batch * prod(tiles)
+        slices = wave // prod(boxes) if 4 * prod(boxes) <= wave else ceil_div(4 * wave, prod(boxes))
+        rounds = min(ceil_div(work, slices), LONGEST_RUN // (y.outputs * x.outputs))
+        slices = ceil_div(work, rounds)
+
+        each_round = 60 + source.instructions + gradient.instructions + patch.instructions
+        merging = sums * (4 + 8 / team) + 10 * team.bit_length()
+        issue = threads * (100 + merging + rounds * each_round) / card.issue_rate
+        seconds = card.seconds(
+            blocks=prod(boxes) * slices,
+            threads=threads,
+            resident=resident,
+            clocks=overlapped(
+                max(issue, threads * rounds * patch.terms / card.fma_rate(self.sums)),
+                rounds * (threads * patch.shared_words / 32 + staged / 64),
+                rounds * (source.traffic + gradient.traffic) / L2_BYTES_PER_CLOCK,
+            ),
+            waits=1 + rounds * max(source.waits, gradient.waits),
+            nbytes=self.nbytes + 2 * slices * prod(weight) * size,
+        )
+        return Tiling(
+            seconds, patch, source, gradient, threads, resident, shared, boxes, tiles, slices
+        )
+
+
+@lru_cache(maxsize=1024)
+def _search(search: Search) -> Tiling | None:
+    return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)

@@ -1,0 +1,1 @@
+"""What `gpuconv.ndimage` and `gpuconv.signal` share."""

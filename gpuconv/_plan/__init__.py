@@ -1,0 +1,1 @@
+"""Which device and which configuration run a call, and how its arrays get there."""

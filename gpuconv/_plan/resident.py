@@ -1,0 +1,94 @@
+"""Running a call whose arrays are all on one GPU: no copy to the host, no synchronisation."""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from gpuconv._core.call import Call, View
+from gpuconv._core.problem import Operands
+from gpuconv._cuda import algorithms
+from gpuconv._cuda.algorithms import copy
+from gpuconv._cuda.model import Card
+from gpuconv._cuda.runtime.device import Runtime
+from gpuconv._cuda.runtime.program import Program
+from gpuconv._cuda.runtime.tensor import Tensor
+
+from .host import Step
+
+
+def programs(call: Call, arrays: Sequence[Any], out: Any, card: Card) -> dict[str, Program]:
+    """Slots hold the arrays, then the result, then any indices."""
+    for array in (*arrays, *([] if out is None else [out])):
+        _check_readable(array)
+    tensors = [Tensor.like(slot, array) for slot, array in enumerate(arrays)]
+    results = [
+        call.allocate(partial(Tensor.dense, slot), dtype)
+        for slot, dtype in enumerate(call.result_dtypes, len(arrays))
+    ]
+    if out is not None:
+        results[0] = Tensor.like(len(arrays), out)
+    views = call.views([array.shape for array in arrays])
+
+    def body(recorder: algorithms.Recorder) -> None:
+        program, operands, cast = recorder.program, {}, None
+        for view, tensor in zip(views, tensors + results, strict=True):
+            written = view.role == call.problem.result
+            arranged = _arranged(view, tensor, call)
+            if arranged is None or (written and tensor.dtype != call.problem.dtype):
+                if written:
+                    scratch = call.allocate(program.empty, call.problem.dtype)
+                    cast = scratch, tensor
+                else:
+                    scratch = program.empty(tensor.shape, tensor.dtype)
+                    copy.record(program, tensor, scratch)
+                arranged = _arranged(view, scratch, call)
+            operands[view.role] = arranged
+        recorder.run(call.problem, Operands.of(**operands))
+        if cast:
+            copy.record(program, *cast, "saturate")
+
+    return algorithms.programs(card, body)
+
+
+def _check_readable(array: Any) -> None:
+    unit = array.dtype.alignment
+    if not array.dtype.isnative or any(n % unit for n in (array.data.ptr, *array.strides)):
+        raise ValueError(
+            f"a GPU array of dtype {array.dtype} is byte-swapped or not aligned to its own cells, "
+            "which no CUDA kernel can read; pass its host copy instead"
+        )
+
+
+def _arranged(view: View, tensor: Tensor, call: Call) -> Tensor | None:
+    """None if the batch axes do not merge."""
+    reshaped = (tensor.transpose(*view.order) if view.order else tensor).reshaped(view.shape)
+    return reshaped and reshaped.broadcast_to(getattr(call.problem.shapes, view.role))
+
+
+def step(call: Call, arrays: Sequence[Any], out: Any, gpu: Runtime, program: Program) -> Step:
+    """The cached part of a call. It belongs to the device that is current now."""
+    replay, index, dtypes = program.bind(gpu), gpu.current_device(), call.result_dtypes
+    current_device, empty, allocate = gpu.current_device, gpu.cupy.empty, call.allocate
+    extents = [Tensor.like(0, array).extent for array in arrays]
+    written = range(0) if out is None or not prod(call.shape) else Tensor.like(0, out).extent
+
+    def apart(array: Any, extent: range, out: Any) -> Any:
+        """An input that writing to `out` cannot change, with the strides that were recorded."""
+        distance = array.data.ptr - out.data.ptr
+        overlaps = distance + extent.start < written.stop and written.start < distance + extent.stop
+        return gpu.clone(array, extent) if overlaps else array
+
+    def run(arrays: Sequence[Any], out: Any) -> Any:
+        if current_device() != index:
+            with gpu.on_device(index):
+                return run(arrays, out)
+        if out is None:
+            results = [allocate(empty, dtype) for dtype in dtypes]
+        else:
+            arrays = [apart(a, extent, out) for a, extent in zip(arrays, extents, strict=True)]
+            results = [out, *[allocate(empty, dtype) for dtype in dtypes[1:]]]
+        replay([*arrays, *results])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return run

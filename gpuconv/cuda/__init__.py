@@ -1,1 +1,0 @@
-"""The GPU path: one module an algorithm, each recording launches of the sources in `kernels/`."""

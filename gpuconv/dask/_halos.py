@@ -1,0 +1,82 @@
+"""How one axis of a chunked array is cut into blocks that can be computed apart.
+
+Every axis is a sliding window here. Along a batch axis it is one cell wide, and along the channels
+it is one group wide, so no sum is ever split and a block has the bits of the whole.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from gpuconv._core.geometry import Axis, PaddingMode, ceil_div, sources
+
+
+class Piece(NamedTuple):
+    """Cells of one chunk that lie next to each other in a block."""
+
+    chunk: int
+    cells: range
+    """Within the chunk. They descend in a mirror image."""
+    length: int
+    """In the block. It exceeds ``len(cells)`` where one cell is repeated."""
+
+
+class Block(NamedTuple):
+    """Consecutive outputs, and the input from which the core gives exactly those."""
+
+    outputs: range
+    pieces: list[Piece]
+    padding: tuple[int, int]
+    """What is left for the core to add."""
+    start: int
+    """The position of the first piece in the whole axis."""
+
+
+def blocks(axis: Axis, chunks: Sequence[int], mode: PaddingMode = "zeros") -> list[Block]:
+    """One block for each chunk that holds the centre of a window."""
+    edges = list(accumulate(chunks, initial=0))
+    centre = (axis.span - 1) // 2 - axis.before
+    firsts = (ceil_div(edge - centre, axis.stride) for edge in edges[1:-1])
+    cuts = [0, *sorted({first for first in firsts if 0 < first < axis.out}), axis.out]
+    return [_block(axis, range(*pair), edges, mode) for pair in pairwise(cuts)]
+
+
+def _block(axis: Axis, outputs: range, edges: list[int], mode: PaddingMode) -> Block:
+    part = axis.part(outputs)
+    first, end = part.reach.start, part.end
+    start, stop = (min(max(edge, first), end) for edge in (0, axis.size))
+    real = list(_real(range(start, stop), edges))
+    if mode == "zeros":
+        # A block of nothing but padding still takes its dtype and its device from a chunk.
+        return Block(outputs, real or [Piece(0, range(0), 0)], (start - first, end - stop), start)
+    before, after = (_copied(side, edges, mode) for side in (range(first, start), range(stop, end)))
+    return Block(outputs, [*before, *real, *after], (0, 0), first)
+
+
+def _real(cells: range, edges: list[int]) -> Iterator[Piece]:
+    start = cells.start
+    while start < cells.stop:
+        chunk = bisect_right(edges, start) - 1
+        stop = min(cells.stop, edges[chunk + 1])
+        yield Piece(chunk, range(start - edges[chunk], stop - edges[chunk]), stop - start)
+        start = stop
+
+
+def _copied(positions: range, edges: list[int], mode: PaddingMode) -> list[Piece]:
+    """The real cells that some padding stands for, in runs that ascend, descend or repeat."""
+    runs: list[list[int]] = []
+    for cell in sources(positions, edges[-1], mode).tolist():
+        run = runs[-1] if runs else []
+        same_chunk = run and bisect_right(edges, run[0]) == bisect_right(edges, cell)
+        if same_chunk and (len(run) == 1 or cell - run[-1] == run[1] - run[0]):
+            run.append(cell)
+        else:
+            runs.append([cell])
+    pieces = []
+    for run in runs:
+        chunk = bisect_right(edges, run[0]) - 1
+        first, last = run[0] - edges[chunk], run[-1] - edges[chunk]
+        step = 1 if first == last else run[1] - run[0]
+        pieces.append(Piece(chunk, range(first, last + step, step), len(run)))
+    return pieces

@@ -1,0 +1,166 @@
+"""What the NumPy path promises beyond right answers on ordinary data."""
+
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import pytest
+
+import gpuconv
+from gpuconv._cpu.algorithms import direct
+from gpuconv._cpu.runtime import scratch
+
+LIMIT = 256 << 20
+ones = partial(np.ones, dtype=np.float32)
+
+
+def every_algorithm(function, *args, **options):
+    for name in gpuconv.explain(function, *args, device="cpu", **options).candidates:
+        yield name, function(*args, device="cpu", algorithm=name, **options)
+
+
+def virtual(*shape, dtype=np.float32):
+    """An array of ones that takes no memory."""
+    return np.broadcast_to(np.ones((), dtype), shape)
+
+
+WIDE = (1, 1, 9000, 9000)
+"""A float32 copy of this would break the limit."""
+LONG = 70_000_000
+LARGE_CALLS = {
+    "filter": (gpuconv.conv, virtual(*WIDE, dtype="u1"), ones((1, 1, 3, 3))),
+    "reflect": (
+        partial(gpuconv.conv, padding=1, padding_mode="reflect"),
+        virtual(*WIDE),
+        ones((1, 1, 2, 2)),
+    ),
+    "half": (gpuconv.conv, virtual(*WIDE, dtype="f2"), ones((1, 1, 1, 2), dtype="f2")),
+    "whole": (gpuconv.conv, virtual(*WIDE, dtype="i2"), ones((1, 1, 2, 1), dtype="i2")),
+    "complex": (
+        gpuconv.conv,
+        virtual(1, 1, 6000, 6000, dtype="c8"),
+        ones((1, 1, 1, 2), dtype="c8"),
+    ),
+    "winograd": (
+        partial(gpuconv.conv, precision="fast"),
+        virtual(1, 8, 3000, 3000),
+        ones((1, 8, 3, 3)),
+    ),
+    "large-weight": (gpuconv.conv, virtual(1, 3000, 3, 3), virtual(3000, 3000, 3, 3, dtype="f2")),
+    "long-window": (
+        partial(gpuconv.conv, precision="fast"),
+        virtual(1, LONG + 1),
+        virtual(1, 1, LONG),
+    ),
+    "long-complex-window": (
+        gpuconv.conv,
+        virtual(1, LONG // 2 + 1, dtype="c8"),
+        virtual(1, 1, LONG // 2, dtype="c8"),
+    ),
+    "transposed": (
+        partial(gpuconv.conv_transpose, stride=2),
+        virtual(1, 4500, 4500),
+        ones((1, 1, 2, 2)),
+    ),
+    "folded": (
+        partial(gpuconv.conv_grad_input, padding="same", padding_mode="circular"),
+        virtual(*WIDE),
+        ones((1, 1, 2, 2)),
+        WIDE,
+    ),
+    "weight": (gpuconv.conv_grad_weight, virtual(1, 1, 8999, 9000), virtual(*WIDE), (1, 1, 2, 1)),
+    "large-gradient": (
+        gpuconv.conv_grad_weight,
+        virtual(1, 3000, 1),
+        virtual(1, 3000, 9),
+        (3000, 3000, 9),
+    ),
+    "max": (gpuconv.max_pool, virtual(*WIDE), (2, 2)),
+    "max-global": (gpuconv.max_pool, virtual(*WIDE), WIDE[2:]),
+    "avg": (gpuconv.avg_pool, virtual(*WIDE, dtype="u1"), (1, 2), 1),
+    "avg-global": (gpuconv.avg_pool, virtual(*WIDE), WIDE[2:]),
+    "max-grad": (gpuconv.max_pool_grad, virtual(1, 1, 4500, 4500), virtual(*WIDE), (2, 2)),
+    "avg-grad": (gpuconv.avg_pool_grad, virtual(1, 1, 9000, 8999), WIDE, (1, 2), 1),
+}
+QUICK = ("filter", "max")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in LARGE_CALLS]
+)
+def test_scratch_is_bounded(name):
+    function, *args = LARGE_CALLS[name]
+    options = {"device": "cpu", **getattr(function, "keywords", {})}
+    function = getattr(function, "func", function)
+    plan = gpuconv.explain(function, *args, **options)
+    out = np.empty(plan.shape, np.complex128 if plan.dtype.kind == "c" else np.uint8)
+    for algorithm in plan.candidates[: 1 if name in QUICK else None]:
+        scratch._idle.clear()
+        tracemalloc.start()
+        try:
+            function(*args, algorithm=algorithm, out=out, **options)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < LIMIT, algorithm
+        assert out[(..., *(n // 4 * 2 for n in out.shape[-2:]))].all(), algorithm
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect", "replicate", "circular"])
+def test_huge_padding_and_dilation_are_not_materialised(mode):
+    x, weight, far = np.array([[1.0, 2, 4]]), np.array([[[1.0, 10, 100]]]), 12 * 10**8
+    options = {"padding_mode": mode, "device": "cpu"}
+    near, wide = ({"padding": n, "dilation": n, **options} for n in (12, far))
+    for function, args in (
+        (gpuconv.conv, (x, weight)),
+        (gpuconv.conv_grad_input, (x, weight, x.shape)),
+        (gpuconv.conv_grad_weight, (x, x, weight.shape)),
+    ):
+        for algorithm in gpuconv.explain(function, *args, **wide).candidates:
+            actual = function(*args, algorithm=algorithm, **wide)
+            np.testing.assert_array_equal(actual, function(*args, **near), err_msg=algorithm)
+
+
+@pytest.mark.parametrize("precision", ["full", "fast"])
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 1e30])
+def test_a_bad_pixel_stays_in_its_windows(precision, value):
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((1, 300, 400), np.float32), rng.random((1, 1, 3, 3), np.float32)
+    expected = gpuconv.conv2d(x, weight, precision="reproducible", device="cpu")
+    x[0, 101, 202] = value
+    touched = np.zeros(expected.shape, bool)
+    touched[0, 99:102, 200:203] = True
+    with np.errstate(all="raise"):
+        for name, y in every_algorithm(gpuconv.conv2d, x, weight, precision=precision):
+            assert not (np.abs(y[touched]) < 1e20).any(), name
+            if precision == "full" or not np.isfinite(value):
+                np.testing.assert_allclose(y[~touched], expected[~touched], rtol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("bits", [4, 11, 12, 24, 27, 30])
+def test_whole_numbers_are_exact_and_run_on_blas_while_they_can(bits, monkeypatch):
+    rng = np.random.default_rng(bits)
+    x, weight = rng.integers(2 ** (bits - 1), 2**bits, (2, 20_000))
+    weight, slow = weight[:4], []
+    expected = np.correlate(x, weight) + 1
+    for name, y in every_algorithm(gpuconv.conv1d, x, weight, np.array([1])):
+        np.testing.assert_array_equal(y, expected, err_msg=name)
+    monkeypatch.setattr(direct, "_add_products", lambda *_: slow.append(True))
+    gpuconv.conv1d(x, weight, np.array([1]), device="cpu")
+    assert bool(slow) == (bits > 25)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("size", [8, 400])
+def test_the_first_of_equal_maxima_keeps_its_bits(dtype, size):
+    rng = np.random.default_rng(0)
+    for pair in ([0.0, -0.0], [np.nan, -np.nan]):
+        x = rng.choice(np.array(pair, dtype), (size, size))
+        for name, y in every_algorithm(gpuconv.max_pool2d, x, 2):
+            assert y.tobytes() == x[::2, ::2].tobytes(), name
+
+
+def test_the_average_of_a_huge_window_stays_accurate():
+    x = np.full((1500, 1500), 0.1, np.float32)
+    for name, y in every_algorithm(gpuconv.avg_pool2d, x, x.shape):
+        np.testing.assert_allclose(y, [[0.1]], rtol=1e-5, err_msg=name)

@@ -1,0 +1,123 @@
+"""Faults planted in the shipped kernels, each of which a case of the matrix must catch.
+
+When an edit removes the text of a fault, plant the same kind of fault in the new text.
+"""
+
+from typing import NamedTuple
+
+import pytest
+
+from gpuconv._cuda import selfcheck
+from tests.api import test_extreme_values as extreme
+from tests.simulator import replacing, simulated_gpu
+from tests.support.cards import narrow, planning_for
+from tests.support.checking import check_algorithms, check_case
+from tests.support.matrix import BY_NAME
+
+
+class Planted(NamedTuple):
+    file: str
+    old: str
+    new: str
+    case: str
+    algorithm: str
+    symptom: str
+    values: object = None
+    """From `test_extreme_values`, if ordinary numbers do not show the fault."""
+
+
+WRONG = "cells are wrong"
+
+# fmt: off
+FAULTS = {
+    "tile_restages_without_a_barrier": Planted(
+        "tile.cu", "if (channel > 0 || round > 0) __syncthreads();", "",
+        "conv-depthwise_3d", "tile", "shared race"),
+    "tile_halo_off_by_one": Planted(
+        "tile.cu", "- p.lead_y;", "- p.lead_y + (corner[Y_AXIS] > 0);",
+        "conv-depthwise_tiles", "tile", WRONG),
+    "tile_stores_past_the_edge": Planted(
+        "tile.cu", "at.x < p.extents[X_AXIS]", "at.x <= p.extents[X_AXIS]",
+        "conv-depthwise_planes", "tile", "out of bounds|race"),
+    "tile_trusts_absent_padding": Planted(
+        "tile.cu", "saw_nan |= is_nan(value);", "",
+        "conv_grad_input-depthwise_strided", "tile", WRONG, extreme.infinite_weights),
+    "staging_does_not_wait": Planted(
+        "staging.cuh", "await_stages<0>();", "",
+        "conv-depthwise_last", "tile", "missing wait"),
+    "split_restages_without_a_barrier": Planted(
+        "split.cu", "if (n > slice) __syncthreads();", "",
+        "conv_grad_weight-depthwise_long_sum", "split", "shared race"),
+    "split_multiplies_cells_beyond_the_output": Planted(
+        "split.cu", "(y < rows && x < columns)", "true",
+        "conv_grad_weight-depthwise_planes", "split", WRONG, extreme.non_finite_data),
+    "sum_drops_the_last_slice": Planted(
+        "sum.cu", "slice < p.slices;", "slice < p.slices - 1;",
+        "conv_grad_weight-dense", "direct", WRONG),
+    "team_merges_without_a_barrier": Planted(
+        "team.cuh", "__syncthreads();\n    if (member < half)", "if (member < half)",
+        "avg_pool-global", "split", "shared race|unwritten read"),
+    "gemm_ring_without_a_barrier": Planted(
+        "gemm.cu", "__syncthreads();  // This tile", "// This tile",
+        "conv-dense", "gemm", "shared race|missing wait|unwritten read"),
+    "gemm_waits_for_one_stage_too_few": Planted(
+        "gemm.cu", "await_stages<AHEAD - 1>();", "await_stages<AHEAD>();",
+        "conv-dense_float16", "mma", "missing wait"),
+    "gemm_trusts_absent_padding": Planted(
+        "gemm.cu", "saw_nan |= is_nan(sum);", "",
+        "conv_transpose-decoder", "gemm", WRONG, extreme.infinite_weights),
+    "gemm_sums_terms_of_the_next_slice": Planted(
+        "gemm_loader.cuh", "n < stop_term", "n <= stop_term",
+        "conv_grad_weight-dense", "gemm", f"{WRONG}|out of bounds|unwritten read"),
+    "swizzle_that_wgmma_does_not_share": Planted(
+        "gemm_tile.cuh", "(line & 7) * CHUNK", "(line & 3) * CHUNK",
+        "conv-dense_float16", "wgmma", WRONG),
+    "wgmma_without_the_proxy_fence": Planted(
+        "gemm_cores.cuh", "fence_async_proxy();", "",
+        "conv-dense_float16", "wgmma", "missing fence"),
+    "wgmma_leaves_too_many_in_flight": Planted(
+        "gemm_cores.cuh", "wgmma_wait<IN_FLIGHT>();", "wgmma_wait<IN_FLIGHT + 1>();",
+        "conv-dense_float16", "wgmma", "missing wait"),
+    "tf32x3_drops_a_product": Planted(
+        "gemm_cores.cuh", "mma(run, high, low, i / N, i % N);", "",
+        "conv-dense", "tf32x3", WRONG),
+    "tf32x3_splits_large_whole_numbers": Planted(
+        "copy.cu", "(value == rintf(value))", "false",
+        "conv-dense", "tf32x3", WRONG, extreme.large_whole_factors),
+    "tf32x3_splits_subnormals": Planted(
+        "copy.cu", "(size >= 0x1p-51f)", "true",
+        "conv-dense", "tf32x3", WRONG, extreme.barely_normal_data),
+    "reflection_repeats_the_edge": Planted(
+        "window.cuh", "period - repeat - position", "period - 1 - position",
+        "conv-filter_reflect", "direct", WRONG),
+    "fold_skips_the_far_padding": Planted(
+        "fold.cu", "max(position + 1, size)", "max(position + 1, size + 1)",
+        "conv_grad_input-filter_reflect", "direct", WRONG),
+    "ties_go_to_the_last_cell": Planted(
+        "combine.cuh", "!(later <= best)", "!(later < best)",
+        "max_pool-overlapping", "direct", WRONG),
+    "relu_swallows_nan": Planted(
+        "epilogue.cuh", "total < floor", "!(total >= floor)",
+        "conv-depthwise_planes", "tile", WRONG, extreme.non_finite_data),
+    "direct_visits_taps_in_another_order": Planted(
+        "window.cuh", "(visits.value - 1 - visit) * skip.value", "visit * skip.value",
+        "conv_grad_input-dense_reproducible", "direct", "bits differ"),
+}
+# fmt: on
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_the_matrix_catches(fault, monkeypatch):
+    # Otherwise the library's own check of tensor cores would catch some of them first.
+    monkeypatch.setattr(selfcheck, "verdict", lambda *_, **__: True)
+    case, only = BY_NAME[fault.case], [fault.algorithm]
+    with (
+        simulated_gpu(mutate=replacing(fault.file, fault.old, fault.new)),
+        planning_for(narrow),
+        pytest.raises(AssertionError, match=fault.symptom),
+    ):
+        if fault.values:
+            check_algorithms(case, "cuda", [("extreme values", *fault.values(case))], only)
+        else:
+            check_case(case, "cuda", only)
