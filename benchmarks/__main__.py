@@ -38,8 +38,8 @@ def tracked(items):
             progress.advance(task)
 
 
-def _selected(device, patterns):
-    return workloads.select(device, patterns) or sys.exit(
+def _selected(device, patterns, select=workloads.select):
+    return select(device, patterns) or sys.exit(
         f"no row matches; `python -m benchmarks list --device {device}` names them"
     )
 
@@ -52,7 +52,7 @@ def run(args):
     device = _device(args)
     selected = workloads.interleaved(_selected(device, args.patterns))
     machine = machines.Gpu() if device == "cuda" else machines.Cpu()
-    machine.prepare([workload.row for workload in selected], args.candidates)
+    machine.prepare([row for _, row in workloads.layers(device, args.patterns)], args.candidates)
     path = args.json or Path(f"results/{device}.json")
     options = {"rounds": args.rounds, "candidates": args.candidates}
     results = measure.run(tracked(selected), machine, path, **options)
@@ -82,7 +82,8 @@ def kernels(args):
     from . import kernel_report
     from .kernels import attempt
 
-    jobs = [(workload, arch) for arch in args.arch for workload in _selected("cuda", args.patterns)]
+    layers = _selected("cuda", args.patterns, workloads.layers)
+    jobs = [(workload, arch) for arch in args.arch for workload in layers]
     options = args.algorithm, not (args.static or args.check)
     pool = ProcessPoolExecutor(args.jobs, get_context("spawn"))
     try:

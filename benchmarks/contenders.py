@@ -16,14 +16,18 @@ _RECIPE_CELLS = 1 << 27
 class Contender(NamedTuple):
     name: str
     bind: Callable
-    """Takes `Arrays`, and returns the function of no arguments that is timed."""
+    """Takes the operands, and returns the function of no arguments that is timed."""
     tensors: bool = False
     """Whether it takes PyTorch's tensors."""
 
 
+def scipy_of(device):
+    return "cupyx.scipy" if device == "cuda" else "scipy"
+
+
 def contenders(row, device):
     """gpuconv, then its peers."""
-    scipy = "cupyx.scipy" if device == "cuda" else "scipy"
+    scipy = scipy_of(device)
     if row.function:
         return _ADAPTERS[row.family](row, scipy)
     found = [Contender(OURS, partial(row.call, device=device))]

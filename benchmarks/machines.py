@@ -38,11 +38,14 @@ class Machine:
     def comparable(self, result):
         """Any contender's result as this device's kind of array, in float32 or wider."""
         if hasattr(result, "detach"):
+            result = result.detach()
             result = self.from_tensor(result.float() if result.element_size() == 2 else result)
+        if result.dtype.kind in "biu":
+            return result.astype(np.float64)
         return result.astype(np.float32) if result.itemsize == 2 else result
 
-    def samples(self, calls):
-        """Seconds a call, several times over. `calls` differ only in their buffers."""
+    def block(self, calls):
+        """The median seconds a call, over one block. `calls` differ only in their buffers."""
         turns = cycle(calls)
         # Held results keep the allocator from handing out the same, cached, output every time.
         held = deque(maxlen=len(calls) - 1)
@@ -55,10 +58,14 @@ class Machine:
         deadline, times = time.perf_counter() + self.block_seconds, []
         while len(times) < 2 or time.perf_counter() < deadline:
             times.append(each_of(count))
-        return times
+        return median(times)
+
+    def torch_block(self, calls):
+        """The same, for a contender that runs PyTorch."""
+        return self.block(calls)
 
     def seconds(self, call):
-        return median(self.samples([call]))
+        return self.block([call])
 
 
 class Cpu(Machine):
@@ -66,6 +73,9 @@ class Cpu(Machine):
     block_seconds = 0.12
     pause_seconds = 0.15
     """OpenBLAS's workers spin for 110 ms after a call, and would slow the next contender."""
+    stall_seconds = 1e-3
+    """Threads that add more than this to a call are waiting for a core, not working."""
+    attempts = 4
 
     def describe(self):
         facts = Path("/proc/cpuinfo")
@@ -93,9 +103,29 @@ class Cpu(Machine):
         work()
         return time.perf_counter() - start
 
-    def samples(self, calls):
+    def block(self, calls):
         time.sleep(self.pause_seconds)
-        return super().samples(calls)
+        return super().block(calls)
+
+    def torch_block(self, calls):
+        """At PyTorch's better thread count: one, or all.
+
+        Its threads sometimes share a core for seconds, and every call then waits for the
+        scheduler, which would pass for a large win. Such a block is taken again.
+        """
+        import torch
+
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            alone = self.block(calls)
+        finally:
+            torch.set_num_threads(threads)
+        for _ in range(self.attempts):
+            together = self.block(calls)
+            if together < alone + self.stall_seconds:
+                break
+        return min(alone, together)
 
     def ceilings(self, side=1024):
         """Bytes a second for a copy, and FLOPs a second for each kind of matrix product."""

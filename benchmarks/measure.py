@@ -6,22 +6,16 @@ from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
 from math import isfinite
-from statistics import median
 
 import gpuconv
 
 from .contenders import OURS, Contender, contenders
-from .row import random
+from .pair import Pair
+from .row import Arrays, random
 from .workloads import TARGETS
 
 _PACKAGES = ("numpy", "scipy", "torch", "cupy", "opencv", "dask", "nvidia-cudnn")
 _THREAD_SETTINGS = ("OPENBLAS_", "OMP_", "MKL_")
-
-
-def tolerance(row):
-    """Of the largest output: loose enough for any order of summation, too tight for a lost tap."""
-    rounded = {"f64": 1e-11, "f16": 5e-3, "bf16": 3e-2}
-    return rounded.get(row.dtype, 5e-3 if row.fast else 2e-4)
 
 
 def roofline(row, problem, ceilings):
@@ -34,75 +28,119 @@ def roofline(row, problem, ceilings):
 class Trial:
     """One row's contenders, each bound to its own copies of the same data."""
 
-    def __init__(self, row, machine, nbytes):
-        self.row, self.machine = row, machine
-        self.arrays = row.arrays(random)
-        self.copies = 1 if row.family == "tiny" else machine.copies(nbytes)
-        self.calls, self.errors = {}, {}
+    def __init__(self, machine, arrays, tolerance, copies=1):
+        self.machine, self.arrays, self.tolerance, self.copies = machine, arrays, tolerance, copies
+        self.admitted, self.errors = {}, {}
         self.reference = None
 
-    def enter(self, contender):
+    def placed(self, tensors=False):
+        """The operands on the device."""
+        place = self.machine.tensor if tensors else self.machine.place
+        moved = [None if array is None else place(array) for array in self.arrays]
+        return Arrays(*moved) if isinstance(self.arrays, Arrays) else moved
+
+    def enter(self, contender, checked=True):
         """Admit a contender if it agrees with the first one admitted. Otherwise note why not."""
-        place = self.machine.tensor if contender.tensors else self.machine.place
         try:
-            first = contender.bind(self.arrays.map(place))
-            self._check(self.machine.comparable(first()))
-            rest = (contender.bind(self.arrays.map(place)) for _ in range(self.copies - 1))
-            self.calls[contender.name] = [first, *rest]
+            first = contender.bind(self.placed(contender.tensors))
+            result = first()
+            if checked:
+                self.check(result)
+            rest = (contender.bind(self.placed(contender.tensors)) for _ in range(self.copies - 1))
+            self.admitted[contender.name] = [first, *rest], contender.tensors
         except Exception as error:  # One broken contender must not cost the rest of the run.
             self.errors[contender.name] = f"{type(error).__name__}: {error}"
 
-    def _check(self, result):
+    def enter_all(self, ours, rivals, checked=True):
+        """The rivals first, so that gpuconv is checked against one of them."""
+        for rival in rivals:
+            self.enter(rival, checked)
+        if self.admitted:
+            self.enter(ours)
+        else:
+            self.errors[OURS] = "no rival ran, so there is nothing to hold the result against"
+
+    def check(self, result):
+        """The first result is the reference for the others. NaNs must be in the same cells."""
+        parts = [self.machine.comparable(part).squeeze() for part in _parts(result)]
         if self.reference is None:
-            self.reference = result
-        error = float(abs(result.squeeze() - self.reference.squeeze()).max())
-        allowed = tolerance(self.row) * float(abs(self.reference).max())
-        if not error <= allowed:
-            raise ArithmeticError(f"the result is off by {error:.3g}; {allowed:.3g} is allowed")
+            self.reference = parts
+        for part, right in zip(parts, self.reference, strict=True):
+            holes, errors, sizes = right != right, abs(part - right), abs(right)
+            if holes.any():
+                errors[holes & (part != part)] = sizes[holes] = 0
+            error, allowed = float(errors.max()), self.tolerance * float(sizes.max())
+            if not error <= allowed:
+                raise ArithmeticError(f"the result is off by {error:.3g}; {allowed:.3g} is allowed")
 
     def times(self, rounds, repeated):
-        """Median seconds by contender. Those in `repeated` take turns, so that drift hits all."""
-        samples = {name: [] for name in self.calls}
+        """Seconds by contender, from its best block. Those in `repeated` take turns at blocks."""
+        blocks = {name: [] for name in self.admitted}
         for turn in range(rounds):
-            for name, calls in self.calls.items():
+            for name, (calls, tensors) in self.admitted.items():
                 if turn == 0 or name in repeated:
-                    samples[name] += self.machine.samples(calls)
-        return {name: median(times) for name, times in samples.items()}
+                    block = self.machine.torch_block if tensors else self.machine.block
+                    blocks[name].append(block(calls))
+        return {name: min(times) for name, times in blocks.items()}
+
+
+def _parts(result):
+    return result if isinstance(result, tuple | list) else [result]
 
 
 def measure(workload, machine, ceilings, *, rounds=2, candidates=False):
     """One row's record."""
     category, row = workload
-    problem, target = row.problem, TARGETS[machine.device][category]
     machine.begin(row)
-    trial = Trial(row, machine, problem.nbytes)
-    ours, *peers = contenders(row, machine.device)
-    rivals = [peer for peer in peers if peer.name.startswith(target.rivals)]
-    for rival in rivals:
-        trial.enter(rival)
-    if trial.calls:
-        trial.enter(ours)
+    if isinstance(row, Pair):
+        found = _measure_pair(row, machine, rounds)
     else:
-        trial.errors[OURS] = "no rival ran, so there is nothing to check the result against"
+        rivals = TARGETS[machine.device][category].rivals
+        found = _measure_layer(row, machine, rounds, rivals, ceilings, candidates)
+    shape = "x".join(map(str, row.input_shape))
+    unknown = {"algorithm": None, "roofline": None, "candidates": {}}
+    return {"class": category, "row": row.name, "shape": shape, **unknown, **found}
+
+
+def _outcome(trial, times, peers):
+    timed = {peer.name: times[peer.name] for peer in peers if peer.name in times}
+    return {"seconds": times.get(OURS), "peers": timed, "errors": trial.errors}
+
+
+def _measure_pair(pair, machine, rounds):
+    arrays = pair.arrays()
+    copies = machine.copies(sum(array.nbytes for array in arrays))
+    trial = Trial(machine, arrays, pair.tolerance, copies)
+    ours, *peers = pair.contenders(machine.device)
+    if pair.reference:
+        trial.check([machine.place(part) for part in _parts(pair.reference(*arrays))])
+    trial.enter_all(ours, peers, checked=not pair.reference)
+    return _outcome(trial, trial.times(rounds, repeated=trial.admitted), peers)
+
+
+def _measure_layer(row, machine, rounds, rival_names, ceilings, candidates):
+    copies = 1 if row.family == "tiny" else machine.copies(row.problem.nbytes)
+    trial = Trial(machine, row.arrays(random), row.tolerance, copies)
+    ours, *peers = contenders(row, machine.device)
+    rivals = [peer for peer in peers if peer.name.startswith(rival_names)]
+    trial.enter_all(ours, rivals)
     for peer in peers:
         if peer not in rivals:
             trial.enter(peer)
+    repeated = {OURS, *(rival.name for rival in rivals)}
+    if row.function:
+        return _outcome(trial, trial.times(rounds, repeated), peers)
 
-    plan = row.plan(trial.arrays.map(machine.place), device=machine.device)
-    choices = plan.choices if candidates and not row.function and OURS in trial.calls else ()
+    plan = row.plan(trial.placed(), device=machine.device)
+    choices = plan.choices if candidates and OURS in trial.admitted else ()
     for choice in choices:
         call = partial(row.call, device=machine.device, algorithm=choice.algorithm)
         trial.enter(Contender(choice.algorithm, call))
-
-    times = trial.times(rounds, repeated={OURS, *(rival.name for rival in rivals)})
+    times = trial.times(rounds, repeated)
     return {
-        "class": category,
-        "row": row.name,
-        "shape": "x".join(map(str, row.input_shape)),
-        "algorithm": None if row.function else plan.algorithm,
-        "seconds": times.get(OURS),
-        "roofline": None if row.function else roofline(row, problem, ceilings),
-        "peers": {peer.name: times[peer.name] for peer in peers if peer.name in times},
+        **_outcome(trial, times, peers),
+        "algorithm": plan.algorithm,
+        "roofline": roofline(row, row.problem, ceilings),
         "candidates": {
             choice.algorithm: {
                 "seconds": times.get(choice.algorithm),
@@ -110,7 +148,6 @@ def measure(workload, machine, ceilings, *, rounds=2, candidates=False):
             }
             for choice in choices
         },
-        "errors": trial.errors,
     }
 
 

@@ -27,9 +27,6 @@ class Arrays(NamedTuple):
     weight: Any
     grad_output: Any
 
-    def map(self, function):
-        return Arrays(*(None if array is None else function(array) for array in self))
-
 
 @dataclass(frozen=True)
 class Row:
@@ -56,6 +53,12 @@ class Row:
     def name(self):
         tags = self.dtype, "last" if self.last else "first", "fast" * self.fast, self.gradient
         return ":".join(filter(None, (self.layer, f"b{self.batch}", *tags)))
+
+    @property
+    def tolerance(self):
+        """Of the largest output: loose enough for any order of sums, too tight for a lost tap."""
+        rounded = {"f64": 1e-11, "f16": 5e-3, "bf16": 3e-2}
+        return rounded.get(self.dtype, 5e-3 if self.fast else 2e-4)
 
     @property
     def rank(self):
@@ -145,8 +148,10 @@ class Row:
 def random(shape, dtype):
     """Seeded data with no pattern: hardware multiplies zeros and ones faster."""
     generator = np.random.default_rng(shape)
-    if dtype.kind == "u":
+    if dtype.kind in "iu":
         return generator.integers(256, size=shape, dtype=dtype)
+    if dtype.kind == "c":
+        return random((*shape, 2), np.finfo(dtype).dtype).view(dtype)[..., 0]
     values = generator.random(shape, np.float64 if dtype == np.float64 else np.float32)
     values -= 0.5
     return values.astype(dtype, copy=False)

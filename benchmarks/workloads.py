@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
+from . import suites
+from .pair import Pair
 from .row import Row
 
 
@@ -68,6 +70,11 @@ TARGETS = {
         "adapter-dask": Target(None, ("dask",)),
     },
 }
+
+SUITES = suites.discover()
+for _suite in SUITES:
+    for _device in _suite.devices:
+        TARGETS[_device][_suite.name] = Target(getattr(_suite, _device), ("",), headline=False)
 
 
 def conv(family, layer, channels, filters, size, taps, stride=1, **fields):
@@ -231,22 +238,29 @@ def _cpu_sized(row):
 
 class Workload(NamedTuple):
     category: str
-    row: Row
+    row: Row | Pair
 
     def __str__(self):
         return f"{self.category}/{self.row.name}"
+
+
+def layers(device, patterns=()):
+    """Those of `select` that are one call of the core, and so have a `Problem`."""
+    return [workload for workload in select(device, patterns) if isinstance(workload.row, Row)]
 
 
 def select(device, patterns=()):
     """A device's workloads whose ``class/row`` matches any of the regular expressions."""
     classify = _gpu_class if device == "cuda" else _cpu_class
     sized = ROWS if device == "cuda" else dict.fromkeys(map(_cpu_sized, ROWS))
-    workloads = (
+    workloads = [
         Workload(category, row)
         for category in TARGETS[device]
         for row in sized
         if classify(row) == category
-    )
+    ]
+    for suite in SUITES:
+        workloads += [Workload(suite.name, pair) for pair in suite.pairs if device in suite.devices]
     return [w for w in workloads if any(re.search(p, str(w)) for p in patterns or [""])]
 
 

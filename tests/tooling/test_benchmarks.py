@@ -1,7 +1,9 @@
 """The benchmarks' own logic. Clocks are stand-ins: nothing here depends on a real time."""
 
 import json
+import sys
 from dataclasses import replace
+from itertools import chain, repeat
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 from benchmarks import machines, measure, report, workloads
 from benchmarks.__main__ import main
 from benchmarks.contenders import Contender, contenders
-from benchmarks.row import Row
+from benchmarks.pair import Noise, Pair, stand_in
+from benchmarks.row import Row, random
 from tests.support.devices import simulated_gpu
 
 SMALL_FILTER = workloads.Workload("filter", workloads.image("small", (20, 24), 3))
@@ -35,7 +38,7 @@ def test_every_class_has_rows_and_every_row_a_name_and_a_rival(device):
     selected = workloads.select(device)
     assert {workload.category for workload in selected} == set(workloads.TARGETS[device])
     assert len(set(map(str, selected))) == len(selected)
-    for category, row in selected:
+    for category, row in workloads.layers(device):
         rivals = workloads.TARGETS[device][category].rivals
         assert any(peer.name.startswith(rivals) for peer in contenders(row, device)), row.name
         assert row.problem.products == row.products or row.pooling
@@ -43,7 +46,7 @@ def test_every_class_has_rows_and_every_row_a_name_and_a_rival(device):
 
 
 def test_no_row_is_left_out_of_both_devices():
-    selected = [*workloads.select("cuda"), *workloads.select("cpu", ["^adapter-dask/"])]
+    selected = [*workloads.layers("cuda"), *workloads.layers("cpu", ["^adapter-dask/"])]
     assert len(selected) == len(workloads.ROWS)
 
 
@@ -76,8 +79,9 @@ def small(row):
 def test_every_peer_computes_what_gpuconv_does(row):
     pytest.importorskip("torch")
     pytest.importorskip("cv2")
-    trial = measure.Trial(small(row), StoppedCpu(), nbytes=1)
-    for contender in contenders(trial.row, "cpu"):
+    row = small(row)
+    trial = measure.Trial(StoppedCpu(), row.arrays(random), row.tolerance)
+    for contender in contenders(row, "cpu"):
         trial.enter(contender)
     assert not trial.errors
 
@@ -85,11 +89,57 @@ def test_every_peer_computes_what_gpuconv_does(row):
 @pytest.mark.parametrize("spoil", [lambda y: y * 1.001, lambda y: y * np.nan, lambda y: y[..., 1:]])
 def test_a_wrong_result_is_reported_and_never_timed(spoil):
     row = SMALL_FILTER.row
-    trial = measure.Trial(row, StoppedCpu(), nbytes=1)
+    trial = measure.Trial(StoppedCpu(), row.arrays(random), row.tolerance)
     trial.enter(Contender("right", row.call))
     trial.enter(Contender("wrong", lambda arrays: lambda: spoil(row.call(arrays)())))
     assert list(trial.errors) == ["wrong"]
     assert list(trial.times(rounds=1, repeated=())) == ["right"]
+
+
+def measured(pair):
+    return measure.measure(workloads.Workload("any", pair), StoppedCpu(), ceilings=None)
+
+
+def test_a_stand_in_is_timed_beside_scipy():
+    pair = stand_in("row", "ndimage.correlate1d", [Noise((9, 8), "u2")], [1, 2], axis=0)
+    found = measured(pair)
+    assert (found["seconds"], found["peers"], found["shape"]) == (
+        1e-3,
+        {"scipy.ndimage": 1e-3},
+        "9x8",
+    )
+    assert [c.name for c in pair.contenders("cuda")] == ["gpuconv", "cupyx.scipy.ndimage"]
+
+
+def holed(x):
+    return np.where(x > 100, np.nan, x)
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "reference", "right"),
+    [
+        (holed, holed, None, True),
+        (np.copy, holed, None, False),
+        (lambda x: (x, x + 1), lambda x: (x, x), None, False),
+        (holed, np.copy, holed, True),
+        (np.copy, np.copy, holed, False),
+    ],
+)
+def test_a_pair_is_timed_only_if_it_is_right(ours, peer, reference, right):
+    found = measured(Pair("row", [Noise((50,), "u1")], ours, {"peer": peer}, reference=reference))
+    assert (found["seconds"], list(found["errors"])) == (
+        (1e-3, []) if right else (None, ["gpuconv"])
+    )
+
+
+@pytest.mark.parametrize(("stalled_blocks", "seconds"), [(0, 1), (2, 1), (99, 2)])
+def test_pytorchs_stalled_threads_are_no_win(monkeypatch, stalled_blocks, seconds):
+    threads, together = [2], chain([20] * stalled_blocks, repeat(1))
+    torch = SimpleNamespace(get_num_threads=lambda: threads[-1], set_num_threads=threads.append)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    machine = StoppedCpu()
+    machine.block = lambda calls: 2 if threads[-1] == 1 else next(together)
+    assert (machine.torch_block([]), threads[-1]) == (seconds, 2)
 
 
 def test_results_are_saved_as_they_come_and_can_be_shown_again(tmp_path, capsys):
