@@ -40,6 +40,8 @@ def contenders(row, device):
         return found
     if row.family == "filter":
         add(f"{scipy}.ndimage", _ndimage, scipy)
+        if row.reflected or row.axis is not None:
+            return found
     if row.family == "large-fast":
         for function in ("fftconvolve", "oaconvolve"):
             add(f"{scipy}.signal.{function}", _fourier, scipy, function)
@@ -98,7 +100,8 @@ def _torch_gradient(row, arrays):
 def _ndimage(scipy, row, arrays):
     image, taps = arrays.x[0, 0], arrays.weight[0, 0]
     correlate = import_module(f"{scipy}.ndimage").correlate
-    return partial(correlate, image, taps, output=taps.dtype, mode="constant")
+    mode = "reflect" if row.reflected else "constant"
+    return partial(correlate, image, taps, output=taps.dtype, mode=mode)
 
 
 def _few_lags(scipy, row, arrays):

@@ -46,6 +46,10 @@ class Row:
     last: bool = False
     """Whether channels are adjacent in memory."""
     fast: bool = False
+    reflected: bool = False
+    """Whether the padding mirrors the image, as `scipy.ndimage`'s does by default."""
+    axis: int | None = None
+    """For one pass of a separable filter, the only axis that has taps and padding."""
     function: str = ""
     """For an adapter's row, the function that is timed."""
 
@@ -70,7 +74,14 @@ class Row:
 
     @property
     def window(self):
-        return (self.taps,) * self.rank
+        return self._along_axes(self.taps, elsewhere=1)
+
+    @property
+    def paddings(self):
+        return self.padding if self.axis is None else self._along_axes(self.padding, elsewhere=0)
+
+    def _along_axes(self, value, elsewhere):
+        return tuple(value if self.axis in (None, i) else elsewhere for i in range(self.rank))
 
     @property
     def input_shape(self):
@@ -84,7 +95,7 @@ class Row:
 
     @property
     def output_size(self):
-        return gpuconv.output_size(self.size, self.window, self.stride, self.padding)
+        return gpuconv.output_size(self.size, self.window, self.stride, self.paddings)
 
     @property
     def products(self):
@@ -134,7 +145,9 @@ class Row:
             common["groups"] = self.groups
         if self.fast:
             common["precision"] = "fast"
-        return partial(function, *operands, stride=self.stride, padding=self.padding, **common)
+        if self.reflected:
+            common["padding_mode"] = "symmetric"
+        return partial(function, *operands, stride=self.stride, padding=self.paddings, **common)
 
     def plan(self, arrays, **common):
         call = self.call(arrays, **common)

@@ -122,7 +122,21 @@ _EVERY_GRADIENT = (
     "fast last dx, fast last dw"
 )
 
+_UNALIGNED = [
+    *vary(depthwise("odd-3x3", 96, (75, 75), 3), "first, f16"),
+    *vary(conv("stem", "inception-stem", 3, 32, (299, 299), 3, 2, padding=0)),
+    *vary(conv("dense", "inception-3x3-35", 96, 96, (35, 35), 3)),
+    *vary(pool("max-odd-3x3-s2", 64, (147, 147), 3, 2)),
+    *vary(image("odd-5x5", (3001, 4003), 5), "first, u16"),
+    *vary(image("reflected-9x9", (3001, 4003), 9, reflected=True), "first, u16"),
+    *vary(image("reflected-5x5x5", (121, 301, 303), 5, reflected=True), "u16"),
+    *vary(image("z-pass-17", (301, 303, 305), 17, reflected=True, axis=0), "first, u16"),
+    *vary(image("y-pass-17", (301, 303, 305), 17, reflected=True, axis=1)),
+]
+"""Data as users hold it. A GPU pays for odd widths and borders in ways that a CPU does not."""
+
 ROWS = [
+    *_UNALIGNED,
     *vary(depthwise("mobilenet-3x3", 144, (56, 56), 3), f"{_TRAINED}, f16 last, last dx, last dw"),
     *vary(depthwise("mobilenet-3x3-s2", 96, (112, 112), 3, 2), "first, last, dx, dw"),
     *vary(depthwise("mobilenet-small-planes", 960, (7, 7), 3), _BOTH),
@@ -252,7 +266,8 @@ def layers(device, patterns=()):
 def select(device, patterns=()):
     """A device's workloads whose ``class/row`` matches any of the regular expressions."""
     classify = _gpu_class if device == "cuda" else _cpu_class
-    sized = ROWS if device == "cuda" else dict.fromkeys(map(_cpu_sized, ROWS))
+    on_cpu = (_cpu_sized(row) for row in ROWS if row not in _UNALIGNED)
+    sized = ROWS if device == "cuda" else dict.fromkeys(on_cpu)
     workloads = [
         Workload(category, row)
         for category in TARGETS[device]
