@@ -14,10 +14,10 @@ from typing import Any, Literal, Unpack, get_args
 import dask.array as da
 import numpy as np
 
+from gpuconv import explain
 from gpuconv._api import convolution, pooling
 from gpuconv._api.arguments import Common, DeviceName, Padding, PerAxis, one_of
 from gpuconv._api.arrays import adopt
-from gpuconv._api.dispatch import explain
 from gpuconv._api.ranks import ranked
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.problem import Shape
