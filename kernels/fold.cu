@@ -26,7 +26,8 @@ __device__ Sum fold(const Sum* padded, const Point& at, const Params& p) {
     Index position = alone ? cell : start;
     while (position < stop) {
       if (position >= 0 && position < cell) position = cell;
-      if (position >= start && position < stop && source_cell(position, size) == cell) {
+      if (position >= start && position < stop &&
+          source_cell(position, size, mode_of(AXIS)) == cell) {
         const Index offset = (position - start) * p.padded_strides.spatial[AXIS];
         sum += fold<AXIS + 1>(padded + offset, at, p);
       }

@@ -120,10 +120,11 @@ struct Block {
     for (int a = 0; a < RANK; ++a) {
       const Index position = row.position[a] + term.position[a];
       if (!(PADDED_AXES >> a & 1)) continue;
-      if constexpr (MODE == Mode::zeros) {
+      if (mode_of(a) == Mode::zeros) {
         real &= is_inside(position, p.size[a]);
       } else {
-        offset += (source_cell(position, p.size[a]) - position) * p.source_strides.spatial[a];
+        offset +=
+            (source_cell(position, p.size[a], mode_of(a)) - position) * p.source_strides.spatial[a];
       }
     }
     return real;

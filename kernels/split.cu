@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     bool real = true;
 #pragma unroll
     for (int a = 0; a < Y_AXIS; ++a) {
-      cell[a] = p.window.axes[a].follow(out[a], tap[a]).cell;
+      cell[a] = p.window.axes[a].follow(out[a], tap[a], mode_of(a)).cell;
       real &= cell[a] != NO_CELL;
     }
 

@@ -79,10 +79,10 @@ __device__ int place(const Box& at) {
 struct Span {
   Index origin, size, stride;
 
-  // With MAPPED, the padding mode gives every position a cell.
-  template <bool MAPPED>
+  // Every mode but zeros gives each position a cell.
+  template <Mode MODE>
   __device__ Index cell(int at) const {
-    return MAPPED ? source_cell(origin + at, size) : origin + at;
+    return MODE == Mode::zeros ? origin + at : source_cell(origin + at, size, MODE);
   }
   __device__ bool has(int at) const { return is_inside(origin + at, size); }
 };
@@ -101,21 +101,23 @@ enum class Outside { zeros, padding, lowest };
 template <Layout L, Outside OUTSIDE, class To, class From, class Locate>
 __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, Locate plane) {
   constexpr int COPY = L.copy.plane * L.copy.x;
-  constexpr bool MAPPED = OUTSIDE == Outside::padding && MODE != Mode::zeros;
+  constexpr Mode Y_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 2);
+  constexpr Mode X_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 1);
   walk<L>([&](const Box& at) {
     const Plane start = plane(at);
-    const Index x = columns.cell<MAPPED>(at.x), top = settled(start.offset + x * columns.stride);
-    const bool in_array = start.real && (MAPPED || columns.has(at.x));
+    const Index x = columns.cell<X_MODE>(at.x), top = settled(start.offset + x * columns.stride);
+    const bool in_array = start.real && (X_MODE != Mode::zeros || columns.has(at.x));
     // A copy is wholly inside the array or wholly outside: its width divides the array's.
-    const bool scattered = MAPPED && L.copy.x > 1 && !columns.has(at.x);
+    const bool scattered = X_MODE != Mode::zeros && L.copy.x > 1 && !columns.has(at.x);
     return [=, first = tile + place<L>(at)](int row) {
-      const Index y = rows.cell<MAPPED>(row), offset = top + y * rows.stride;
-      const bool real = in_array && (MAPPED || rows.has(row));
+      const Index y = rows.cell<Y_MODE>(row), offset = top + y * rows.stride;
+      const bool real = in_array && (Y_MODE != Mode::zeros || rows.has(row));
       const From* from = address_if(real, array, offset);
       To* to = first + row * L.row_pitch;
       if (scattered && real) {
 #pragma unroll 1
-        for (int i = 0; i < COPY; ++i) to[i] = convert<To>(from[columns.cell<true>(at.x + i) - x]);
+        for (int i = 0; i < COPY; ++i)
+          to[i] = convert<To>(from[columns.cell<X_MODE>(at.x + i) - x]);
       } else if (OUTSIDE == Outside::lowest && !real) {
         store_cells<COPY>(to, [](int) { return convert<To>(lowest<From>()); });
       } else if constexpr (same<To, From>) {

@@ -108,10 +108,10 @@ __device__ void stage_source(T* staged, const Source* source, const Winner* winn
   if constexpr (GRADIENT) {
     walk<SOURCE>([&](const Box& at) {
       Cell top = tile.cell(p, at, 0, outer.cell);
-      top.point[X_AXIS] = columns.cell<false>(at.x);
+      top.point[X_AXIS] = columns.cell<Mode::zeros>(at.x);
       return [&, top, at, in_array = has(at) && columns.has(at.x)](int y) {
         Cell cell = top;
-        cell.point[Y_AXIS] = rows.cell<false>(y);
+        cell.point[Y_AXIS] = rows.cell<Mode::zeros>(y);
         const bool real = in_array && rows.has(y);
         store_vector(staged + place<SOURCE>(at.plane, 0, y, at.x),
                      real ? p.pooling.operand(window, source[strides(cell)], winners, cell) : T{});

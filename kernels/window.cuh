@@ -10,13 +10,16 @@ __device__ inline bool is_inside(Index position, Index size) {
   return Unsigned(position) < Unsigned(size);
 }
 
+// MODES has one octal digit for each axis, the first axis's lowest.
+constexpr Mode mode_of(int axis) { return Mode(MODES >> 3 * axis & 7); }
+
 // The real cell that a position stands for, or NO_CELL for a zero. Any width of padding works.
-__device__ inline Index source_cell(Index position, Index size) {
+__device__ inline Index source_cell(Index position, Index size, Mode mode) {
   if (is_inside(position, size)) return position;
-  if (MODE == Mode::zeros) return NO_CELL;
-  if (MODE == Mode::replicate || size == 1) return position < 0 ? 0 : size - 1;
-  const Index repeat = MODE == Mode::symmetric;
-  const Index period = MODE == Mode::circular ? size : 2 * (size - 1 + repeat);
+  if (mode == Mode::zeros) return NO_CELL;
+  if (mode == Mode::replicate || size == 1) return position < 0 ? 0 : size - 1;
+  const Index repeat = mode == Mode::symmetric;
+  const Index period = mode == Mode::circular ? size : 2 * (size - 1 + repeat);
   position %= period;
   if (position < 0) position += period;
   return position < size ? position : period - repeat - position;
@@ -37,9 +40,9 @@ struct Axis {
   }
 
   // The `visit`-th term of the result's cell `at`. Both directions meet cells in ascending order.
-  __device__ Step follow(Index at, Index visit) const {
+  __device__ Step follow(Index at, Index visit, Mode mode) const {
     if constexpr (!TRANSPOSED) {
-      return {visit, source_cell(position(at, visit), size)};
+      return {visit, source_cell(position(at, visit), size, mode)};
     } else {
       // Solve window * stride + tap * dilation - before = at for the window.
       Index reach = max(at + before, Index(0));
@@ -71,7 +74,8 @@ struct Window {
     Term term{{}, {}, true};
 #pragma unroll
     for (int a = AXES - 1; a >= 0; --a) {
-      const auto [tap, cell] = axes[a].follow(at[a], a ? axes[a].visits.peel(visit) : visit);
+      const auto [tap, cell] =
+          axes[a].follow(at[a], a ? axes[a].visits.peel(visit) : visit, mode_of(a));
       term.tap[a] = tap;
       term.cell[a] = cell;
       term.real &= cell != NO_CELL;

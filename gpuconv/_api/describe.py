@@ -120,11 +120,10 @@ def _convolution(
         settings,
         like,
         x,
-        axes,
+        tuple(axis.with_mode(mode) for axis in axes),
         groups=groups,
         channels=weight[1],
         filters=1 if bare else weight[0] // groups,
-        padding_mode=mode if any(axis.padded for axis in axes) else "zeros",
         **fields,
     )
     y = Planes(x.batch, x.channels if bare else weight[0], tuple(axis.out for axis in axes))

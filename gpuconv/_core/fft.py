@@ -30,7 +30,7 @@ def accepts(problem: Problem) -> bool:
     """Whether `convolve` can run this real problem."""
     if problem.pooling or problem.empty or problem.precision != "fast" or is_whole(problem.dtype):
         return False
-    one_phase = problem.padding_mode == "zeros" and all(a.stride == 1 for a in problem.axes)
+    one_phase = not problem.maps_padding and all(a.stride == 1 for a in problem.axes)
     if problem.kind == "grad_input" and not one_phase:
         return False
     return all(max(a.stride, a.dilation) <= _MAX_STEP for a in problem.axes)
@@ -59,10 +59,10 @@ def _lengths() -> list[int]:
     return sorted(odd << shift for odd in (1, 3, 5, 9, 15, 25) for shift in range(1, 26))
 
 
-def _tiles(axis: Axis, zeros: bool, spans: float) -> list[_Tile]:
+def _tiles(axis: Axis, spans: float) -> list[_Tile]:
     """The shortest tile for each number of tiles, shortest first."""
     # When one tile holds the axis, the zeros before it can serve as those after it too.
-    shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if zeros else 0
+    shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if axis.mode == "zeros" else 0
     whole = max(len(axis.reach) - shared, axis.span, axis.swapped().span)
     found: list[_Tile] = []
     for length in _lengths():
@@ -93,7 +93,7 @@ class OverlapSave:
 
     def __init__(self, problem: Problem, cells: int, spans: float = inf) -> None:
         self.problem = problem
-        options = [_tiles(axis, problem.padding_mode == "zeros", spans) for axis in problem.axes]
+        options = [_tiles(axis, spans) for axis in problem.axes]
         while prod(tiles[-1].length for tiles in options) > cells:
             shrinkable = (tiles for tiles in options if len(tiles) > 1)
             min(shrinkable, key=_cost_of_shrinking).pop()
@@ -159,8 +159,8 @@ class OverlapSave:
         axes = []
         for axis, some, out, length in zip(self.problem.axes, taps, outputs, room, strict=True):
             reach = some_taps(axis.part(out), some).reach[:length]
-            axes.append(Axis(axis.size, 1, before=-reach.start, out=len(reach)))
-        patch, held = Patch(axes, self.problem.padding_mode), xp.zeros(x.shape[:3] + room, dtype)
+            axes.append(Axis(axis.size, 1, before=-reach.start, out=len(reach), mode=axis.mode))
+        patch, held = Patch(axes), xp.zeros(x.shape[:3] + room, dtype)
         patch.fill(x, held[trailing(box(patch.shape))])
         if stack == 1:
             return held[None]

@@ -48,6 +48,8 @@ class Axis(NamedTuple):
     out: int = 0
     overhang: int = 0
     """Positions by which ceil mode's last window passes the end of the padded input."""
+    mode: PaddingMode = "zeros"
+    """What the padding holds."""
 
     @property
     def span(self) -> int:
@@ -90,6 +92,10 @@ class Axis(NamedTuple):
         axis = self._replace(before=before, out=out)
         return axis._replace(overhang=max(0, axis.reach.stop - self.size - after))
 
+    def with_mode(self, mode: PaddingMode) -> Self:
+        """An axis with no padding keeps ``"zeros"``, which spares it the padding map."""
+        return self._replace(mode=mode if self.padded else "zeros")
+
     def positions(self, tap: int) -> range:
         """Where one tap lands, for each output."""
         first = tap * self.dilation - self.before
@@ -102,7 +108,7 @@ class Axis(NamedTuple):
 
     def unfolded(self) -> Self:
         """The same windows on an input that holds `reach`, padding included, as real cells."""
-        return self._replace(size=len(self.reach), before=0)
+        return self._replace(size=len(self.reach), before=0, mode="zeros")
 
     def swapped(self) -> Self:
         """The weight gradient's axis.

@@ -99,5 +99,4 @@ def phase_problem(problem: Problem, phases: Sequence[Phase]) -> Problem:
         filters=problem.channels,
         x=problem.dtypes.y,
         y=problem.dtypes.x,
-        padding_mode="zeros",
     )

@@ -53,6 +53,10 @@ def _runs(positions: range, size: int, mode: PaddingMode) -> list[tuple[slice, s
     return runs
 
 
+def _table(held: list[range], axis: Axis) -> NDArray[np.intp]:
+    return np.concatenate([sources(positions, axis.size, axis.mode) for positions in held])
+
+
 def _assign(target: Any, source: Any) -> None:
     target[...] = source
 
@@ -63,17 +67,16 @@ class Patch:
     It works on the trailing axes of NumPy and CuPy arrays alike.
     """
 
-    def __init__(self, axes: Sequence[Axis], mode: PaddingMode = "zeros") -> None:
+    def __init__(self, axes: Sequence[Axis]) -> None:
         compacted = [compact(axis) for axis in axes]
         self.axes = tuple(axis for axis, _ in compacted)
         """The windows, as they lie in the copy."""
         self.shape = tuple(axis.size for axis in self.axes)
         self.copies: list[tuple[Any, Any]] = []
         self.blanks: list[Any] = []
-        self._gathered: list[tuple[list[range], int]] = []
-        self._mode = mode
-        pieces = [(held, axis.size) for axis, (_, held) in zip(axes, compacted, strict=True)]
-        runs = [_runs(held[0], size, mode) if len(held) == 1 else None for held, size in pieces]
+        self._gathered: list[tuple[list[range], Axis]] = []
+        pieces = [(held, axis) for axis, (_, held) in zip(axes, compacted, strict=True)]
+        runs = [_runs(held[0], a.size, a.mode) if len(held) == 1 else None for held, a in pieces]
         found = [run for run in runs if run is not None]
         if [] in found or any(axis.size == 0 for axis in axes):
             self.blanks.append(...)
@@ -83,7 +86,9 @@ class Patch:
             for combination in product(*found):
                 to, source = zip(*combination, strict=True)
                 self.copies.append(((..., *to), (..., *source)))
-            for number, run in enumerate(found if mode == "zeros" else ()):
+            for number, run in enumerate(found):
+                if axes[number].mode != "zeros":
+                    continue
                 real, rest = run[0][0], [slice(None)] * (len(axes) - 1 - number)
                 sides = range(real.start), range(real.stop, self.shape[number])
                 self.blanks += [(..., as_slice(side), *rest) for side in sides if side]
@@ -104,10 +109,7 @@ class Patch:
         for to, cells in self.copies:
             copy(target[to], source[cells])
         if self._gathered:
-            tables = [self._table(held, size) for held, size in self._gathered]
+            tables = [_table(held, axis) for held, axis in self._gathered]
             target[...] = source[(..., *np.ix_(*tables))]
-            for later, table in enumerate(reversed(tables) if self._mode == "zeros" else ()):
+            for later, table in enumerate(reversed(tables)):
                 target[(..., np.flatnonzero(table < 0), *[slice(None)] * later)] = blank
-
-    def _table(self, held: list[range], size: int) -> NDArray[np.intp]:
-        return np.concatenate([sources(positions, size, self._mode) for positions in held])

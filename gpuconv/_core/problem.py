@@ -76,7 +76,6 @@ class Problem:
     channels_last: bool = False
     """Whether channels are adjacent in memory. It steers speed; the strides decide the result."""
     precision: Precision = "full"
-    padding_mode: PaddingMode = "zeros"
     relu: bool = False
     conjugate: bool = False
     """Whether to conjugate the factor that is not `y`, as the gradients do."""
@@ -100,6 +99,17 @@ class Problem:
     def transposed(self) -> bool:
         """Whether data flows from `y` to `x`."""
         return self.kind in ("grad_input", "max_pool_grad", "avg_pool_grad")
+
+    @property
+    def maps_padding(self) -> bool:
+        """Whether the padding of some axis stands for real cells."""
+        return any(axis.mode != "zeros" for axis in self.axes)
+
+    @property
+    def padding_mode(self) -> PaddingMode | tuple[PaddingMode, ...]:
+        """As a caller would write it: one name if that serves every padded axis."""
+        modes = {axis.mode for axis in self.axes if axis.padded} or {"zeros"}
+        return modes.pop() if len(modes) == 1 else tuple(axis.mode for axis in self.axes)
 
     @property
     def result(self) -> Literal["x", "y", "weight"]:
@@ -158,7 +168,7 @@ class Problem:
 
     def unfolded(self) -> "Problem":
         """The problem whose `x` holds the padding as real cells."""
-        return self.but(axes=tuple(axis.unfolded() for axis in self.axes), padding_mode="zeros")
+        return self.but(axes=tuple(axis.unfolded() for axis in self.axes))
 
 
 def swap(problem: Problem) -> Problem:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gpuconv._core.dtypes import Array
-from gpuconv._core.geometry import Axis, PaddingMode, as_slice, sources
+from gpuconv._core.geometry import Axis, as_slice, sources
 from gpuconv._core.partition import Block, block_shape, box, covering, cut, inside, rebased, slices
 from gpuconv._core.problem import Operands, Problem, Shape
 
@@ -34,7 +34,7 @@ def _next_read(axis: Axis, position: int) -> int:
 
 
 @lru_cache(256)
-def _stretches(axis: Axis, cells: range, mode: PaddingMode) -> list[range]:
+def _stretches(axis: Axis, cells: range) -> list[range]:
     """Ascending ranges of positions that stand for these cells, and hold all that are read."""
     found: list[range] = []
     start = axis.reach.start
@@ -44,7 +44,7 @@ def _stretches(axis: Axis, cells: range, mode: PaddingMode) -> list[range]:
             stop = min(axis.size, axis.reach.stop)
             edges = [max(start, cells.start), min(stop, cells.stop)]
         else:
-            table = sources(range(start, stop), axis.size, mode)
+            table = sources(range(start, stop), axis.size, axis.mode)
             ours = (table >= cells.start) & (table < cells.stop)
             edges = (np.flatnonzero(np.diff(ours, prepend=False, append=False)) + start).tolist()
         found += filter(None, map(range, edges[::2], edges[1::2]))
@@ -52,10 +52,9 @@ def _stretches(axis: Axis, cells: range, mode: PaddingMode) -> list[range]:
     return found
 
 
-def _add_back(
-    values: Array, positions: range, target: Array, cells: range, size: int, mode: PaddingMode
-) -> None:
+def _add_back(values: Array, positions: range, target: Array, cells: range, axis: Axis) -> None:
     """Along the first axis, add each position's values to the cell that it stands for."""
+    size, mode = axis.size, axis.mode
     real = inside(positions, size)
     for side in (range(real.start), real, range(real.stop, len(positions))):
         some, at = values[as_slice(side)], positions[as_slice(side)]
@@ -72,7 +71,7 @@ def fold_in_parts(
     problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart
 ) -> None:
     """Give `run` input gradients with zero padding, whose results are in the sum dtype."""
-    dtype, mode, extents = problem.sum_dtype, problem.padding_mode, problem.shapes.x
+    dtype, extents = problem.sum_dtype, problem.shapes.x
     halos = [min(max(0, len(axis.reach) - axis.size), 4 * axis.size + 64) for axis in problem.axes]
 
     def cost(shape: Shape) -> int:
@@ -88,7 +87,7 @@ def fold_in_parts(
 
     def stretches(number: int, cells: range) -> Iterator[range]:
         axis = problem.axes[number]
-        for stretch in _stretches(axis, cells, mode):
+        for stretch in _stretches(axis, cells):
             while stretch := range(_next_read(axis, stretch.start), stretch.stop):
                 yield stretch[: longest[number]]
                 stretch = stretch[longest[number] :]
@@ -105,11 +104,13 @@ def fold_in_parts(
         outputs = [covering(a, at) for a, at in zip(problem.axes, block[3:], strict=True)]
         triples = zip(problem.axes, outputs, block[3:], strict=True)
         part = problem.but(
-            axes=tuple(rebased(a.part(out), at)._replace(overhang=0) for a, out, at in triples),
+            axes=tuple(
+                rebased(a.part(out), at)._replace(overhang=0, mode="zeros")
+                for a, out, at in triples
+            ),
             batch=len(block[0]),
             groups=len(block[1]),
             channels=len(block[2]),
-            padding_mode="zeros",
             x=dtype,
         )
         y, x = operands.y[(n, g, slice(None), *slices(outputs))], empty(block)
@@ -124,10 +125,8 @@ def fold_in_parts(
         sums.fill(0)
         for positions in stretches(number, block[at]):
             values = folded((*block[:at], positions, *block[at + 1 :]), number + 1)
-            size = problem.axes[number].size
-            _add_back(
-                values.swapaxes(0, at), positions, sums.swapaxes(0, at), block[at], size, mode
-            )
+            axis = problem.axes[number]
+            _add_back(values.swapaxes(0, at), positions, sums.swapaxes(0, at), block[at], axis)
         return sums
 
     for block in cut(box(extents), shape):

@@ -37,7 +37,7 @@ def run_in_parts(problem: Problem, operands: Operands[Any], limit_bytes: int, ru
             _run_into(problem, operands, run)
         elif problem.kind == "grad_weight":
             _sum_parts(problem, operands, limit_bytes, run)
-        elif problem.transposed and problem.padding_mode != "zeros":
+        elif problem.transposed and problem.maps_padding:
             fold_in_parts(problem, operands, limit_bytes, run)
         else:
             run_part = _run_transposed if problem.transposed else _run_forward
@@ -98,21 +98,18 @@ def _real_cells(axis: Axis) -> range:
 
 def _input_of(problem: Problem, x: Array, outputs: Sequence[range]) -> tuple[Problem, Array, Block]:
     """The problem of some outputs, its input, and which cells that is if it is a view."""
-    axes = [axis.part(some) for axis, some in zip(problem.axes, outputs, strict=True)]
+    axes = [a.part(some).with_mode(a.mode) for a, some in zip(problem.axes, outputs, strict=True)]
     part = problem.but(batch=x.shape[0], groups=x.shape[1])
     cells = tuple(map(_real_cells, axes))
     pairs = list(zip(axes, cells, strict=True))
-    needs_more = problem.padding_mode != "zeros" and any(
-        axis.padded and len(some) < axis.size for axis, some in pairs
-    )
+    needs_more = any(axis.mode != "zeros" and len(some) < axis.size for axis, some in pairs)
     sparse = any(len(some) > 2 * axis.taps * axis.out for axis, some in pairs)
     if not problem.pooling and (needs_more or sparse):
-        patch = Patch(axes, problem.padding_mode)
+        patch = Patch(axes)
         copy = np.empty_like(x, problem.dtypes.x, shape=(*x.shape[:3], *patch.shape))
         patch.fill(x, copy)
-        return part.but(axes=patch.axes, padding_mode="zeros"), copy, ()
-    mode = problem.padding_mode if any(axis.padded for axis in axes) else "zeros"
-    part = part.but(axes=tuple(rebased(*pair) for pair in pairs), padding_mode=mode)
+        return part.but(axes=patch.axes), copy, ()
+    part = part.but(axes=tuple(rebased(*pair) for pair in pairs))
     return part, x[trailing(cells)], cells
 
 

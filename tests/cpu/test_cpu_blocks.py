@@ -87,14 +87,13 @@ def random_problem(rng, kind, precision, dtype):
     )
     return Problem(
         kind,
-        axes,
+        tuple(a.with_mode(str(rng.choice(modes)) if mode != "zeros" else mode) for a in axes),
         batch,
         groups,
         *((1, 1) if pooled else (channels, filters)),
         dtypes,
         channels_last=rng.random() < 0.4,
         precision=precision,
-        padding_mode=mode,
         relu=biased and dtype.kind != "c" and rng.random() < 0.5,
         conjugate=dtype.kind == "c" and kind.startswith("grad") and not biased,
         count_include_pad=rng.random() < 0.5,
@@ -198,8 +197,8 @@ def test_parts_give_the_result_of_the_whole(kind):
 def test_parts_respect_the_limit(kind, mode):
     rng, seen = np.random.default_rng(0), []
     problem = random_problem(rng, kind, "full", "f4").but(bias=None, relu=False)
-    problem = problem.but(axes=(Axis(150, 3, 2).fit(1, 1),) * 2)
-    problem = problem if problem.pooling else problem.but(padding_mode=mode)
+    axis = Axis(150, 3, 2).fit(1, 1).with_mode("zeros" if problem.pooling else mode)
+    problem = problem.but(axes=(axis, axis))
     operands = random_operands(rng, problem)
     run_in_parts(problem, operands, 20_000, lambda *part: run_checked(seen, *part))
     assert max(part.nbytes for part in seen) <= 20_000

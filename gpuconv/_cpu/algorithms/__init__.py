@@ -91,7 +91,7 @@ _POOLING = {
 
 
 def _folds(problem: Problem) -> bool:
-    return problem.transposed and problem.padding_mode != "zeros"
+    return problem.transposed and problem.maps_padding
 
 
 @lru_cache(512)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._core.dtypes import Array, DType
-from gpuconv._core.geometry import Axis, PaddingMode, round_up
+from gpuconv._core.geometry import Axis, round_up
 from gpuconv._core.partition import box, some_taps, trailing
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Shape
@@ -102,12 +102,11 @@ class Columns:
         self,
         counts: Shape,
         axes: Sequence[Axis],
-        mode: PaddingMode,
         order: Shape,
         dtype: DType,
         channels_last: bool = False,
     ) -> None:
-        self.patch = Patch(axes, mode)
+        self.patch = Patch(axes)
         self.bind = _binder(counts, self.patch.axes, order, dtype, channels_last)
 
     def gather(self, x: Array, scratch: Scratch, blank: Any = 0) -> Array:

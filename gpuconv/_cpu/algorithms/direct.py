@@ -65,7 +65,7 @@ def _add_products(
 
 def _columns(problem: Problem, planes: Block, taps: Block, outputs: Block, dtype: DType) -> Columns:
     axes, order = restricted(problem.axes, taps, outputs), order_of(problem.rank, "G C taps N out")
-    return Columns(tuple(map(len, planes)), axes, problem.padding_mode, order, dtype)
+    return Columns(tuple(map(len, planes)), axes, order, dtype)
 
 
 def convolution(problem: Problem, absent_padding: bool = False) -> Run:

@@ -35,7 +35,7 @@ def seconds(problem: Problem) -> float | None:
 def _table(problem: Problem) -> Array:
     """``(N, G, C, *taps, *out)``: where each cell is in the flattened `x`, or -1 for padding."""
     axes = real_axes(problem) if problem.pooling else problem.axes
-    patch, shape = Patch(axes, problem.padding_mode), problem.shapes.x
+    patch, shape = Patch(axes), problem.shapes.x
     held = np.empty((*shape[:3], *patch.shape), np.intp)
     patch.fill(np.arange(prod(shape)).reshape(shape), held, -1)
     return windows(held, patch.axes)

@@ -58,7 +58,9 @@ class Layout(NamedTuple):
 def widened(axis: Axis, band: int) -> Axis:
     """The axis whose windows each span `band` of this one's. The last may overhang."""
     taps = (band - 1) * axis.stride + axis.span
-    return Axis(axis.size, taps, axis.stride * band, 1, axis.before, ceil_div(axis.out, band))
+    return axis._replace(
+        taps=taps, stride=axis.stride * band, dilation=1, out=ceil_div(axis.out, band)
+    )
 
 
 def filters_inner(problem: Problem, layout: Layout) -> bool:

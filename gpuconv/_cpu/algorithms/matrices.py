@@ -67,13 +67,11 @@ class Matrices:
             wide = axes[layout.axis] = widened(axes[layout.axis], band)
             shape[3 + layout.axis % rank] = round_up(shape[3 + layout.axis % rank], band)
         if layout.form == "rows":
-            bands, axes[0] = wide.out, Axis(wide.size, len(wide.reach), 1, 1, wide.before, 1)
+            bands, axes[0] = wide.out, wide._replace(taps=len(wide.reach), stride=1, out=1)
         terms = "taps C" if layout.taps_major else "C taps"
         order = order_of(rank, f"G N out {terms}" if layout.form == "cells" else f"G {terms} N out")
         counts = (shape[0], shape[1], problem.channels)
-        self._columns = Columns(
-            counts, axes, problem.padding_mode, order, dtype, problem.channels_last
-        )
+        self._columns = Columns(counts, axes, order, dtype, problem.channels_last)
         self._rows = None
         if layout.form == "rows":
             self._rows = _overlapping(self._columns.bind, wide._replace(size=0, before=0))

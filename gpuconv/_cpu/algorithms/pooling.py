@@ -109,7 +109,7 @@ class _Windows:
             restricted(self._axes, taps, self._outputs),
             order_of(len(taps), "taps N G C out"),
         )
-        return taps, Columns(self.shape[:3], axes, "zeros", order, self._dtype, self._channels_last)
+        return taps, Columns(self.shape[:3], axes, order, self._dtype, self._channels_last)
 
     def _matrices(self, x: Array, blank: Any, scratch: Scratch) -> Iterator[tuple[Block, Array]]:
         x = x[self.index[:2]]

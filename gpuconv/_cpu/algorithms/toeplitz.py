@@ -92,7 +92,7 @@ def seconds(problem: Problem) -> float | None:
         prod(problem.shapes.x[2:]) * prod(problem.shapes.y[2:]), prod(problem.shapes.weight[1:])
     )
     rounded = problem.precision != "reproducible" and not is_whole(problem.dtype)
-    fits = problem.kind == "conv" and problem.padding_mode == "zeros" and 0 < cells <= _MAX_CELLS
+    fits = problem.kind == "conv" and not problem.maps_padding and 0 < cells <= _MAX_CELLS
     return _blocks(problem)[1] if fits and rounded and not problem.empty else None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._core.dtypes import Array, DType, is_whole
-from gpuconv._core.geometry import Axis, ceil_div
+from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, block_shape, box, slices, trailing
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Problem, Run, Shape
@@ -104,10 +104,9 @@ class _Tiles:
         tiles = tuple(ceil_div(len(some), _OUT) for some in block[3:])
         self._patch = Patch(
             [
-                Axis(a.size, _TAPS, before=a.before - some.start, out=_OUT * count)
+                a._replace(before=a.before - some.start, out=_OUT * count)
                 for a, some, count in zip(problem.axes, block[3:], tiles, strict=True)
-            ],
-            problem.padding_mode,
+            ]
         )
         counts = (len(block[0]), len(block[1]), problem.channels, len(block[2]))
         self._bind = _binder(counts, tiles, self._dtype)

@@ -58,7 +58,7 @@ class Recorder:
         record = ALGORITHMS[self.algorithm]
         if problem.dtype.kind == "c":
             run_complex(problem, operands, self)
-        elif problem.transposed and problem.padding_mode != "zeros":
+        elif problem.transposed and problem.maps_padding:
             fold.record(self.program, problem, operands, record)
         else:
             record(self.program, problem, operands)

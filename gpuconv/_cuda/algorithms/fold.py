@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuconv._core.geometry import Axis, PaddingMode, ceil_div, sources
+from gpuconv._core.geometry import Axis, ceil_div, sources
 from gpuconv._core.lowering import empty_planes
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.model import SIMPLE_THREADS
@@ -13,13 +13,13 @@ from gpuconv._cuda.runtime.program import Program, Record
 from . import params
 
 
-def _alone(axis: Axis, mode: PaddingMode) -> range:
+def _alone(axis: Axis) -> range:
     """The longest run of cells that no padding stands for."""
     reach, period = axis.reach, 2 * axis.size
     sides = range(reach.start, min(0, reach.stop)), range(max(axis.size, reach.start), reach.stop)
     marks = np.unique(
         np.concatenate(
-            [[-1, axis.size], *(sources(side[:period], axis.size, mode) for side in sides)]
+            [[-1, axis.size], *(sources(side[:period], axis.size, axis.mode) for side in sides)]
         )
     )
     widest = np.diff(marks).argmax()
@@ -33,7 +33,7 @@ def record(program: Program, problem: Problem, operands: Operands[Any], inner: R
     result = operands.x
     runs = (
         [axis.reach for axis in problem.axes],
-        [_alone(a, problem.padding_mode) for a in problem.axes],
+        [_alone(axis) for axis in problem.axes],
     )
     nbytes = sum(tensor.size * tensor.dtype.itemsize for tensor in (padded, result))
     program.launch(

@@ -1,12 +1,12 @@
 """The Python halves of the structs that the kernels' headers define, field for field."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from gpuconv._core.dtypes import DType
-from gpuconv._core.geometry import Axis, ceil_div
+from gpuconv._core.geometry import Axis, PaddingMode, ceil_div
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.runtime.program import Divisor
 from gpuconv._cuda.runtime.tensor import Tensor, dense_strides
@@ -80,8 +80,9 @@ def window(problem: Problem) -> list[Any]:
 
 def window_constants(problem: Problem) -> dict[str, Any]:
     """What ``window.cuh`` needs."""
-    mode = f"Mode::{problem.padding_mode}"
-    return {"RANK": problem.rank, "MODE": mode, "TRANSPOSED": problem.transposed}
+    numbers = [get_args(PaddingMode).index(axis.mode) for axis in problem.axes]
+    modes = sum(mode << 3 * axis for axis, mode in enumerate(numbers))
+    return {"RANK": problem.rank, "MODES": modes, "TRANSPOSED": problem.transposed}
 
 
 def convolution(problem: Problem, source: Tensor, weight: Tensor | None) -> list[Any]:
