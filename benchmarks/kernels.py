@@ -8,6 +8,7 @@ import numpy as np
 from gpuconv._cuda import algorithms, runtime
 from gpuconv._cuda.model import LAUNCH_SECONDS, REFERENCE_CARDS
 from gpuconv._cuda.runtime.compiler import Kernel
+from gpuconv._cuda.selfcheck import TENSOR_CORES, UNPROVEN
 
 from . import sass
 
@@ -23,9 +24,13 @@ _SHARED = {"LDS", "STS", "LDSM", "LDGSTS"}
 def programs(row, card, algorithm="auto"):
     """The one named, or what "auto" picks and, beside a GEMM, those reached by name only."""
     recorded = algorithms.dense_programs(row.problem, card)
-    wanted = [algorithms.choices(recorded)[0].algorithm if algorithm == "auto" else algorithm]
-    if algorithm == "auto" and wanted[0] in ("gemm", *algorithms.TENSOR_CORES):
-        wanted += algorithms.BY_NAME_ONLY
+    wanted = [
+        next(name for name in recorded if name not in UNPROVEN)
+        if algorithm == "auto"
+        else algorithm
+    ]
+    if algorithm == "auto" and wanted[0] in ("gemm", *TENSOR_CORES):
+        wanted += UNPROVEN
     return {name: recorded[name] for name in wanted if name in recorded}
 
 

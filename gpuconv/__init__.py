@@ -11,8 +11,25 @@ from ._api.convolution import (
     conv_transpose2d,
     conv_transpose3d,
 )
-from ._api.dispatch import explain
-from ._api.gradients import avg_pool_grad, conv_grad_input, conv_grad_weight, max_pool_grad
+from ._api.gradients import (
+    avg_pool_grad,
+    avg_pool_grad1d,
+    avg_pool_grad2d,
+    avg_pool_grad3d,
+    conv_grad_input,
+    conv_grad_input1d,
+    conv_grad_input2d,
+    conv_grad_input3d,
+    conv_grad_weight,
+    conv_grad_weight1d,
+    conv_grad_weight2d,
+    conv_grad_weight3d,
+    max_pool_grad,
+    max_pool_grad1d,
+    max_pool_grad2d,
+    max_pool_grad3d,
+)
+from ._api.operations import explain
 from ._api.pooling import (
     avg_pool,
     avg_pool1d,
@@ -36,12 +53,21 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "avg_pool_grad",
+    "avg_pool_grad1d",
+    "avg_pool_grad2d",
+    "avg_pool_grad3d",
     "conv",
     "conv1d",
     "conv2d",
     "conv3d",
     "conv_grad_input",
+    "conv_grad_input1d",
+    "conv_grad_input2d",
+    "conv_grad_input3d",
     "conv_grad_weight",
+    "conv_grad_weight1d",
+    "conv_grad_weight2d",
+    "conv_grad_weight3d",
     "conv_transpose",
     "conv_transpose1d",
     "conv_transpose2d",
@@ -52,5 +78,8 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "max_pool_grad",
+    "max_pool_grad1d",
+    "max_pool_grad2d",
+    "max_pool_grad3d",
     "output_size",
 ]

@@ -4,9 +4,10 @@ from typing import Any, Literal, Unpack
 
 from gpuconv._core.geometry import PaddingMode
 
-from . import describe, dispatch
+from . import describe
 from .arguments import Common, Padding, PerAxis
-from .ranks import ranked
+from .dispatch import Invocation
+from .operations import operations
 
 _OPERANDS = ("x", "weight", "bias")
 
@@ -24,7 +25,7 @@ def _conv(
     padding_mode: PaddingMode = "zeros",
     activation: Literal["relu"] | None = None,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """Cross-correlate `x` with a bank of filters, over 1 to 6 spatial axes.
 
     Along each axis, with no flip and no conjugation::
@@ -75,7 +76,7 @@ def _conv(
     array([[21., 32., 43., 54.,  5.]])
     """
     options = rank, activation, stride, padding, dilation, groups, padding_mode
-    return dispatch.run(describe.conv, _OPERANDS, (x, weight, bias), options, common)
+    return Invocation(describe.conv, _OPERANDS, (x, weight, bias), options, common)
 
 
 def _conv_transpose(
@@ -91,7 +92,7 @@ def _conv_transpose(
     *,
     activation: Literal["relu"] | None = None,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """Apply the transpose of a convolution. It never conjugates: see `conv_grad_input`.
 
     Each axis of the result has ``(size - 1)*stride + span - before - after + output_padding``
@@ -129,10 +130,10 @@ def _conv_transpose(
     array([[[1., 3.]]])
     """
     options = rank, activation, groups, stride, padding, dilation, output_padding
-    return dispatch.run(describe.conv_transpose, _OPERANDS, (x, weight, bias), options, common)
+    return Invocation(describe.conv_transpose, _OPERANDS, (x, weight, bias), options, common)
 
 
-conv, conv1d, conv2d, conv3d = ranked(_conv, None, 1, 2, 3)
-conv_transpose, conv_transpose1d, conv_transpose2d, conv_transpose3d = ranked(
+conv, conv1d, conv2d, conv3d = operations(_conv, None, 1, 2, 3)
+conv_transpose, conv_transpose1d, conv_transpose2d, conv_transpose3d = operations(
     _conv_transpose, None, 1, 2, 3
 )

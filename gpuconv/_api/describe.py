@@ -181,29 +181,41 @@ def conv_transpose(
 
 
 def conv_grad_input(
-    settings: Settings, grad_output: Spec, weight: Spec, input_shape: Any, *options: Any
+    settings: Settings,
+    grad_output: Spec,
+    weight: Spec,
+    rank: int | None,
+    input_shape: Any,
+    *options: Any,
 ) -> Call:
     shape = shape_of("input_shape", input_shape)
     dtype, fields = _summed(grad_output, weight, None, None)
     fields |= {"x_dtype": dtype, "y_dtype": grad_output.dtype, "conjugate": dtype.kind == "c"}
     problem, y_shape, pairs = _convolution(
-        "grad_input", settings, grad_output, shape, weight.shape, options, **fields
+        "grad_input", settings, grad_output, shape, weight.shape, options, rank, **fields
     )
     _check_gradient(grad_output, y_shape)
     return Call(problem, ("y", "weight"), shape, pairs, settings.channels_last)
 
 
 def conv_grad_weight(
-    settings: Settings, grad_output: Spec, x: Spec, weight_shape: Any, *options: Any
+    settings: Settings,
+    grad_output: Spec,
+    x: Spec,
+    rank: int | None,
+    weight_shape: Any,
+    *options: Any,
 ) -> Call:
     shape = shape_of("weight_shape", weight_shape)
     dtype = result_dtype(grad_output.dtype, x.dtype)
     fields: dict[str, Any] = {"x_dtype": x.dtype, "y_dtype": grad_output.dtype}
     fields |= {"weight_dtype": dtype, "conjugate": dtype.kind == "c"}
     problem, y_shape, pairs = _convolution(
-        "grad_weight", settings, x, x.shape, shape, options, **fields
+        "grad_weight", settings, x, x.shape, shape, options, rank, **fields
     )
     _check_gradient(grad_output, y_shape)
+    if len(shape) == rank:  # All planes share one bare filter, so they all are its samples.
+        problem = problem.but(batch=problem.batch * problem.groups, groups=1, channels_last=False)
     return Call(problem, ("y", "x"), shape, pairs, settings.channels_last)
 
 

@@ -5,11 +5,14 @@ from typing import Any, Unpack
 
 from gpuconv._core.geometry import PaddingMode
 
-from . import describe, dispatch
+from . import describe
 from .arguments import Common, Padding, PerAxis
+from .dispatch import Invocation
+from .operations import operations
 
 
-def conv_grad_input(
+def _conv_grad_input(
+    rank: int | None,
     grad_output: Any,
     weight: Any,
     input_shape: Sequence[int],
@@ -20,7 +23,7 @@ def conv_grad_input(
     *,
     padding_mode: PaddingMode = "zeros",
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """The gradient of `conv` with respect to `x`: its adjoint, which conjugates `weight`.
 
     Parameters
@@ -30,7 +33,7 @@ def conv_grad_input(
     input_shape : sequence of int
         All of ``x.shape``, which the result has.
     weight, stride, padding, dilation, groups, padding_mode
-        As in the forward call.
+        As in the forward call. The ``1d``, ``2d`` and ``3d`` forms take one bare filter too.
     channels_last, precision, out, device, algorithm
         As in `conv`.
 
@@ -39,12 +42,13 @@ def conv_grad_input(
     >>> conv_grad_input([[1, 2, 3, 4]], [[[1, 10]]], (1, 4), padding="same")
     array([[ 1, 12, 23, 34]])
     """
-    options = input_shape, stride, padding, dilation, groups, padding_mode
+    options = rank, input_shape, stride, padding, dilation, groups, padding_mode
     names, arrays = ("grad_output", "weight"), (grad_output, weight)
-    return dispatch.run(describe.conv_grad_input, names, arrays, options, common)
+    return Invocation(describe.conv_grad_input, names, arrays, options, common)
 
 
-def conv_grad_weight(
+def _conv_grad_weight(
+    rank: int | None,
     grad_output: Any,
     x: Any,
     weight_shape: Sequence[int],
@@ -55,7 +59,7 @@ def conv_grad_weight(
     *,
     padding_mode: PaddingMode = "zeros",
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """The gradient of `conv` with respect to `weight`, summed over the batch. It conjugates `x`.
 
     The gradient of the bias is `grad_output` summed over every axis but its channels.
@@ -65,7 +69,8 @@ def conv_grad_weight(
     grad_output : array
         Shaped like the forward result.
     weight_shape : sequence of int
-        ``(K, C / groups, *taps)``, which the result has.
+        ``(K, C / groups, *taps)``, which the result has. The ``1d``, ``2d`` and ``3d`` forms
+        also take ``taps``, for one bare filter, whose gradient is summed over every plane.
     x, stride, padding, dilation, groups, padding_mode
         As in the forward call.
     channels_last, precision, out, device, algorithm
@@ -76,12 +81,13 @@ def conv_grad_weight(
     >>> conv_grad_weight([[1, 10]], [[1, 2, 3]], (1, 1, 2))
     array([[[21, 32]]])
     """
-    options = weight_shape, stride, padding, dilation, groups, padding_mode
+    options = rank, weight_shape, stride, padding, dilation, groups, padding_mode
     names, arrays = ("grad_output", "x"), (grad_output, x)
-    return dispatch.run(describe.conv_grad_weight, names, arrays, options, common)
+    return Invocation(describe.conv_grad_weight, names, arrays, options, common)
 
 
-def max_pool_grad(
+def _max_pool_grad(
+    rank: int | None,
     grad_output: Any,
     x: Any,
     kernel_size: PerAxis,
@@ -90,7 +96,7 @@ def max_pool_grad(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """The gradient of `max_pool`: each window's gradient goes to its first largest cell.
 
     Parameters
@@ -107,12 +113,13 @@ def max_pool_grad(
     >>> max_pool_grad([1.0, 10, 100], [4.0, 4, 4, 1], (2,), stride=1)
     array([  1.,  10., 100.,   0.])
     """
-    options = None, kernel_size, stride, padding, dilation, ceil_mode
+    options = rank, kernel_size, stride, padding, dilation, ceil_mode
     names, arrays = ("grad_output", "x"), (grad_output, x)
-    return dispatch.run(describe.max_pool_grad, names, arrays, options, common)
+    return Invocation(describe.max_pool_grad, names, arrays, options, common)
 
 
-def avg_pool_grad(
+def _avg_pool_grad(
+    rank: int | None,
     grad_output: Any,
     input_shape: Sequence[int],
     kernel_size: PerAxis,
@@ -124,7 +131,7 @@ def avg_pool_grad(
     *,
     dilation: PerAxis = 1,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """The gradient of `avg_pool`: each window shares its gradient among its cells.
 
     Parameters
@@ -144,5 +151,19 @@ def avg_pool_grad(
     array([1., 3., 2.])
     """
     averaging = count_include_pad, divisor_override
-    options = input_shape, averaging, None, kernel_size, stride, padding, dilation, ceil_mode
-    return dispatch.run(describe.avg_pool_grad, ("grad_output",), (grad_output,), options, common)
+    options = input_shape, averaging, rank, kernel_size, stride, padding, dilation, ceil_mode
+    return Invocation(describe.avg_pool_grad, ("grad_output",), (grad_output,), options, common)
+
+
+conv_grad_input, conv_grad_input1d, conv_grad_input2d, conv_grad_input3d = operations(
+    _conv_grad_input, None, 1, 2, 3
+)
+conv_grad_weight, conv_grad_weight1d, conv_grad_weight2d, conv_grad_weight3d = operations(
+    _conv_grad_weight, None, 1, 2, 3
+)
+max_pool_grad, max_pool_grad1d, max_pool_grad2d, max_pool_grad3d = operations(
+    _max_pool_grad, None, 1, 2, 3
+)
+avg_pool_grad, avg_pool_grad1d, avg_pool_grad2d, avg_pool_grad3d = operations(
+    _avg_pool_grad, None, 1, 2, 3
+)

@@ -2,9 +2,10 @@
 
 from typing import Any, Unpack
 
-from . import describe, dispatch
+from . import describe
 from .arguments import Common, Padding, PerAxis
-from .ranks import ranked
+from .dispatch import Invocation
+from .operations import operations
 
 
 def _max_pool(
@@ -17,7 +18,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """Keep the largest cell of each window, with the same bits on every device.
 
     Padding never wins. NaN does. Ties go to the first cell in row-major order.
@@ -50,7 +51,7 @@ def _max_pool(
     array([[4, 8]])
     """
     options = return_indices, rank, kernel_size, stride, padding, dilation, ceil_mode
-    return dispatch.run(describe.max_pool, ("x",), (x,), options, common)
+    return Invocation(describe.max_pool, ("x",), (x,), options, common)
 
 
 def _avg_pool(
@@ -65,7 +66,7 @@ def _avg_pool(
     *,
     dilation: PerAxis = 1,
     **common: Unpack[Common],
-) -> Any:
+) -> Invocation:
     """Average each window. Integers give floats.
 
     Parameters
@@ -86,8 +87,8 @@ def _avg_pool(
     """
     averaging = count_include_pad, divisor_override
     options = averaging, rank, kernel_size, stride, padding, dilation, ceil_mode
-    return dispatch.run(describe.avg_pool, ("x",), (x,), options, common)
+    return Invocation(describe.avg_pool, ("x",), (x,), options, common)
 
 
-max_pool, max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool, None, 1, 2, 3)
-avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool, None, 1, 2, 3)
+max_pool, max_pool1d, max_pool2d, max_pool3d = operations(_max_pool, None, 1, 2, 3)
+avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = operations(_avg_pool, None, 1, 2, 3)

@@ -117,6 +117,9 @@ class OverlapSave:
         self._chunk = (channels, *(tile.taps for tile in self._tiles))
         chunks = prod(map(ceil_div, problem.shapes.weight[2:], self._chunk))
         self._keeps_spectra = chunks * groups * filters * channels * area <= 2 * cells
+        dilations = tuple(axis.dilation for axis in problem.axes)
+        self.form = self._lengths, self._chunk, dilations, self._keeps_spectra, problem.sum_dtype
+        """All that `spectra` depends on, besides the weight."""
         self.scratch_bytes = _TEMPORARIES * cells * problem.sum_dtype.itemsize
         blocks = prod(map(ceil_div, problem.shapes.y, self.shape))
         self.steps = blocks * chunks

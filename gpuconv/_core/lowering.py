@@ -1,5 +1,6 @@
 """Complex problems as real ones, so that no algorithm on either device knows about them."""
 
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from .dtypes import DType, real_dtype
@@ -21,6 +22,9 @@ class Device(Allocator, Protocol):
 
     def run(self, problem: Problem, operands: Operands[Any]) -> None:
         """Run a real problem."""
+
+    def derived(self, weight: Any, step: Hashable, make: Callable[[], Any]) -> Any:
+        """``make()``, whose steps depend only on the weight. See `constants.derived`."""
 
 
 def _factors(problem: Problem) -> tuple[str, str]:
@@ -114,11 +118,16 @@ def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) 
     """
     real = real_problem(problem)
     negate = problem.transposed and not problem.conjugate
-    weight = device.empty(real.shapes.weight, real.dtype)
-    for row in (0, 1):
-        device.copy(operands.weight.real, weight[:, row::2, row::2])
-        corner = weight[:, row::2, 1 - row :: 2]
-        device.copy(operands.weight.imag, corner, negate=negate == bool(row))
+
+    def doubled_weight() -> Any:
+        matrices = device.empty(real.shapes.weight, real.dtype)
+        for row in (0, 1):
+            device.copy(operands.weight.real, matrices[:, row::2, row::2])
+            corner = matrices[:, row::2, 1 - row :: 2]
+            device.copy(operands.weight.imag, corner, negate=negate == bool(row))
+        return matrices
+
+    weight = device.derived(operands.weight, ("doubled", negate, real.dtype), doubled_weight)
     bias = None
     if operands.bias is not None:
         bias = device.empty(real.shapes.bias, real.dtype)

@@ -209,12 +209,3 @@ def reproducible_slices(problem: Problem) -> int:
     """The number of slices of a weight gradient's reproducible sum, from its shape alone."""
     cells, terms = prod(problem.shapes.weight), problem.batch * problem.windows
     return max(1, min(_SLICED_CELLS // max(cells, 1), terms // _TERMS_PER_SLICE))
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One algorithm's offer to run a problem."""
-
-    algorithm: str
-    seconds: float
-    """A model's estimate, good only for ranking. Infinite if it is to be used by name alone."""

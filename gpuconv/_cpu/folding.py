@@ -5,12 +5,12 @@ in ascending order, however the work is cut.
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import Axis, as_slice, sources
 from gpuconv._core.partition import Block, block_shape, box, covering, cut, inside, rebased, slices
@@ -33,7 +33,7 @@ def _next_read(axis: Axis, position: int) -> int:
     return int((firsts + steps * axis.stride)[steps < axis.out].min(initial=axis.reach.stop))
 
 
-@lru_cache(256)
+@cached
 def _stretches(axis: Axis, cells: range) -> list[range]:
     """Ascending ranges of positions that stand for these cells, and hold all that are read."""
     found: list[range] = []

@@ -5,15 +5,23 @@ import warnings
 
 import numpy as np
 
+from gpuconv._core.algorithm import Configuration
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import Axis
 from gpuconv._core.lowering import real_problem
 from gpuconv._core.problem import Kind, Operands, Problem
 
-from .algorithms import TENSOR_CORES, dense_programs
+from .algorithms import job_of, record
 from .runtime import compiler
 from .runtime.device import Runtime
 from .runtime.program import Program
+
+TENSOR_CORES = ("mma", "tf32x3", "wgmma")
+"""These must match `direct` on a device before they are used there."""
+
+UNPROVEN = ("wgmma",)
+"""A missing fence would corrupt results silently, so "auto" leaves these alone until they have
+passed the tests and compute-sanitizer on a real card. Tuning checks them on each shape."""
 
 
 def _trial(problem: Problem) -> Problem:
@@ -36,7 +44,9 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     key = card, trial
     if (algorithm, key) in gpu.verdicts:
         return gpu.verdicts[algorithm, key]
-    programs = dense_programs(trial, card)
+    programs = {
+        name: record(card, job_of(trial), Configuration(name)) for name in (algorithm, "direct")
+    }
     kernel = next(
         step.kernel for step in programs[algorithm].launches if step.kernel.name == "gemm"
     )

@@ -1,23 +1,25 @@
 """Running a call whose arrays are all on one GPU: no copy to the host, no synchronisation."""
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from math import prod
 from typing import Any
 
+from gpuconv._core.algorithm import Configuration
 from gpuconv._core.call import Call, View
 from gpuconv._core.problem import Operands
 from gpuconv._cuda import algorithms
 from gpuconv._cuda.algorithms import copy
-from gpuconv._cuda.model import Card
-from gpuconv._cuda.runtime.device import Runtime
-from gpuconv._cuda.runtime.program import Program
+from gpuconv._cuda.runtime.program import Program, Replay
 from gpuconv._cuda.runtime.tensor import Tensor
 
+from .benches import GpuBench
 from .host import Step
+from .selection import Selection
 
 
-def programs(call: Call, arrays: Sequence[Any], out: Any, card: Card) -> dict[str, Program]:
+def job(call: Call, arrays: Sequence[Any], out: Any) -> algorithms.Job:
     """Slots hold the arrays, then the result, then any indices."""
     for array in (*arrays, *([] if out is None else [out])):
         _check_readable(array)
@@ -40,15 +42,24 @@ def programs(call: Call, arrays: Sequence[Any], out: Any, card: Card) -> dict[st
                     scratch = call.allocate(program.empty, call.problem.dtype)
                     cast = scratch, tensor
                 else:
-                    scratch = program.empty(tensor.shape, tensor.dtype)
-                    copy.record(program, tensor, scratch)
+                    scratch = _dense_copy(program, tensor, view, call)
                 arranged = _arranged(view, scratch, call)
             operands[view.role] = arranged
         recorder.run(call.problem, Operands.of(**operands))
         if cast:
             copy.record(program, *cast, "saturate")
 
-    return algorithms.programs(card, body)
+    return body
+
+
+def _dense_copy(program: Program, tensor: Tensor, view: View, call: Call) -> Tensor:
+    """A copy whose axes merge, with its channels where the problem has them in memory."""
+    in_order = view.order is None or call.problem.channels_last
+    order = range(len(tensor.shape)) if in_order else view.order or ()
+    stored = program.empty(tuple(tensor.shape[axis] for axis in order), tensor.dtype)
+    dense = stored.transpose(*map(order.index, range(len(order))))
+    copy.record(program, tensor, dense)
+    return dense
 
 
 def _check_readable(array: Any) -> None:
@@ -66,9 +77,36 @@ def _arranged(view: View, tensor: Tensor, call: Call) -> Tensor | None:
     return reshaped and reshaped.broadcast_to(getattr(call.problem.shapes, view.role))
 
 
-def step(call: Call, arrays: Sequence[Any], out: Any, gpu: Runtime, program: Program) -> Step:
+def _first_that_fits(bench: GpuBench, selection: Selection) -> Replay:
+    """Replay the first configuration. When there is no room for its scratch, try the next."""
+    gpu, card = bench.gpu, bench.gpu.card()
+
+    @cache
+    def bound(configuration: Configuration) -> Replay:
+        return algorithms.record(card, bench.job, configuration).bind(gpu)
+
+    first = bound(selection.first)
+
+    def replay(arrays: Sequence[Any]) -> None:
+        try:
+            return first(arrays)
+        except MemoryError as error:
+            error.__traceback__ = None  # Its frames hold on to whatever did fit.
+            for other in selection:
+                if other != selection.first:
+                    with suppress(MemoryError):
+                        return bound(other)(arrays)
+            raise
+
+    return replay
+
+
+def step(
+    call: Call, arrays: Sequence[Any], out: Any, bench: GpuBench, selection: Selection
+) -> Step:
     """The cached part of a call. It belongs to the device that is current now."""
-    replay, index, dtypes = program.bind(gpu), gpu.current_device(), call.result_dtypes
+    gpu, replay = bench.gpu, _first_that_fits(bench, selection)
+    index, dtypes = gpu.current_device(), call.result_dtypes
     current_device, empty, allocate = gpu.current_device, gpu.cupy.empty, call.allocate
     extents = [Tensor.like(0, array).extent for array in arrays]
     written = range(0) if out is None or not prod(call.shape) else Tensor.like(0, out).extent

@@ -1,28 +1,32 @@
 """Calls whose arrays are not where the work is done."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from operator import attrgetter
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from gpuconv._core.lowering import real_problem
+from gpuconv._core.algorithm import Configuration, Unsupported
+from gpuconv._core.caches import cached
 from gpuconv._core.problem import Operands, Problem, Run
 from gpuconv._cpu import algorithms as cpu
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cuda import algorithms, selfcheck
 from gpuconv._cuda.runtime.device import Runtime, is_device_array
+from gpuconv._cuda.runtime.program import Replay
 from gpuconv._cuda.runtime.tensor import Tensor
 
+from .benches import GpuBench
 from .host import Step
+from .request import Request
+from .selection import Selection
 
 _FREE_SHARE = 4
 """Operands may take this fraction of the free memory, inverted: packing needs room too."""
 _SMALLEST_PART = 1 << 12
 
 
-def streamed(gpu: Runtime, problem: Problem, algorithm: str, forced: bool) -> Run:
+def streamed(gpu: Runtime, problem: Problem, configuration: Configuration, forced: bool) -> Run:
     """Run host operands on the GPU, in parts if they do not fit its memory together.
 
     If not even a small part fits, the CPU takes over, unless the caller `forced` the GPU.
@@ -33,7 +37,7 @@ def streamed(gpu: Runtime, problem: Problem, algorithm: str, forced: bool) -> Ru
         host = {role: array for role, array in operands._asdict().items() if array is not None}
         device = {r: (gpu.empty_like if r in written else gpu.upload)(a) for r, a in host.items()}
         tensors = {r: Tensor.like(slot, a) for slot, (r, a) in enumerate(device.items())}
-        _replay(gpu, gpu.current_device(), part, Operands.of(**tensors), algorithm)(
+        _replay(gpu, gpu.current_device(), part, Operands.of(**tensors), configuration)(
             [*device.values()]
         )
         for role in written & host.keys():
@@ -50,21 +54,26 @@ def streamed(gpu: Runtime, problem: Problem, algorithm: str, forced: bool) -> Ru
                 limit = min(limit, problem.nbytes) // 2
                 if forced and limit < _SMALLEST_PART:
                     raise
-        best = min(cpu.choices(real_problem(problem)), key=attrgetter("seconds"))
-        return cpu.prepare(problem, best.algorithm)(operands)
+        return cpu.prepare(problem, cpu.configurations(problem)[0])(operands)
 
     return run
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _replay(
-    gpu: Runtime, device: int, problem: Problem, tensors: Operands[Any], algorithm: str
-) -> Callable[[Sequence[Any]], None]:
+    gpu: Runtime,
+    device: int,
+    problem: Problem,
+    tensors: Operands[Any],
+    configuration: Configuration,
+) -> Replay:
     """A part may be beyond the algorithm that suits the whole; then it takes the best other."""
-    programs = algorithms.programs(gpu.card(), lambda recorder: recorder.run(problem, tensors))
-    names = [algorithm, *(choice.algorithm for choice in algorithms.choices(programs))]
-    usable = (n for n in names if n in programs and selfcheck.verdict(gpu, n, problem, run=True))
-    return programs[next(usable)].bind(gpu)
+    job = algorithms.job_of(problem, tensors)
+    with suppress(Unsupported):
+        if selfcheck.verdict(gpu, configuration.algorithm, problem, run=True):
+            return algorithms.record(gpu.card(), job, configuration).bind(gpu)
+    other = Selection(GpuBench(problem, gpu, job), Request("cuda", "auto", "")).first
+    return algorithms.record(gpu.card(), job, other).bind(gpu)
 
 
 def moving(gpu: Runtime, index: int, to_gpu: bool, result_on_gpu: bool, run: Step) -> Step:

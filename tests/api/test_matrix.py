@@ -9,19 +9,19 @@ import pytest
 from gpuconv._cpu import algorithms as cpu
 from gpuconv._cuda import algorithms
 from gpuconv._cuda.model import REFERENCE_CARDS
-from tests.support.cards import erratic, narrow, planning_for
 from tests.support.case import whole_numbers
 from tests.support.checking import check_case
 from tests.support.devices import on, on_each_device
 from tests.support.matrix import CASES, select
+from tests.support.picks import at_random, for_large_problems
 
 QUICK = [case for case in CASES if case.quick]
 
 
 @pytest.fixture
 def check(device, only):
-    def check(case):
-        if not check_case(case, device, only):
+    def check(case, **keywords):
+        if not check_case(case, device, only, **keywords):
             pytest.skip(f"{only} cannot run this case")
 
     return check
@@ -40,14 +40,12 @@ def test_reproducible(check, case):
 # Layers give three cases or two, so steps of seven vary the function too.
 @on_each_device("case", QUICK + [case for case in CASES[::7] if not case.quick], numpy=False)
 def test_tiles_of_large_problems(check, case):
-    with planning_for(narrow):
-        check(case)
+    check(case, pick=for_large_problems)
 
 
-@on_each_device("case", CASES[3::7], numpy=False)
+@on_each_device("case", CASES[3::7])
 def test_tiles_that_the_model_would_pass_over(check, case):
-    with planning_for(erratic(0)):
-        check(case)
+    check(case, pick=at_random(0))
 
 
 @pytest.mark.slow

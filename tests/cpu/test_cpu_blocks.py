@@ -10,7 +10,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from gpuconv._core import fft
+from gpuconv._core import caches, fft
+from gpuconv._core.algorithm import Configuration
 from gpuconv._core.dtypes import INT64, store
 from gpuconv._core.geometry import Axis, PaddingMode
 from gpuconv._core.problem import Kind, Operands, Problem
@@ -28,6 +29,7 @@ from gpuconv._cpu.algorithms import (
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.runtime import threads
 
+DIRECT = Configuration("direct")
 SEEDS = range(40)
 KINDS = get_args(Kind)
 LOW_LIMITS = [
@@ -44,20 +46,15 @@ LOW_LIMITS = [
 ]
 
 
-def forget_plans():
-    for cached in (cpu._prepare, cpu._offers, layouts.best, fourier._blocks):
-        cached.cache_clear()
-
-
 @contextmanager
 def low_limits():
-    forget_plans()
+    caches.clear()
     with pytest.MonkeyPatch.context() as patch:
         for module, limits in LOW_LIMITS:
             for name, value in limits.items():
                 patch.setattr(module, name, value)
         yield
-    forget_plans()
+    caches.clear()
 
 
 def random_axis(rng, longest, pooled, plain):
@@ -134,9 +131,9 @@ def test_small_blocks_keep_the_reproducible_bits(kind):
         rng = np.random.default_rng(seed)
         problem = random_problem(rng, kind, "reproducible", ("f4", "f2")[seed % 2])
         operands = random_operands(rng, problem)
-        expected = results(problem, operands, cpu.prepare(problem, "direct"))
+        expected = results(problem, operands, cpu.prepare(problem, DIRECT))
         with low_limits():
-            actual = results(problem, operands, cpu.prepare(problem, "direct"))
+            actual = results(problem, operands, cpu.prepare(problem, DIRECT))
         assert_same_bits(actual, expected, problem)
 
 
@@ -151,10 +148,10 @@ def test_small_blocks_agree_in_every_algorithm(kind, spoil):
             inputs = [a for a in operands._replace(**{problem.result: None})[:3] if a is not None]
             spoilt = inputs[seed % len(inputs)]
             spoilt[tuple(rng.integers(spoilt.shape))] = spoil
-        expected = results(problem, operands, cpu.prepare(problem, "direct"))
+        expected = results(problem, operands, cpu.prepare(problem, DIRECT))
         with low_limits():
-            for choice in cpu.choices(problem):
-                actual = results(problem, operands, cpu.prepare(problem, choice.algorithm))
+            for choice in cpu.configurations(problem, thorough=True):
+                actual = results(problem, operands, cpu.prepare(problem, choice))
                 for a, b in zip(actual, expected, strict=True):
                     np.testing.assert_allclose(a, b, atol=1e-9, err_msg=f"{choice} {problem}")
 
@@ -165,7 +162,7 @@ def run_checked(seen, problem, operands):
     assert operands.map(lambda array: array.dtype) == problem.dtypes
     assert getattr(operands, problem.result).size
     seen.append(problem)
-    cpu.prepare(problem, "direct")(operands)
+    cpu.prepare(problem, DIRECT)(operands)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -176,7 +173,7 @@ def test_parts_give_the_result_of_the_whole(kind):
         dtype = ("f4", "f2", "f8" if "max" in kind else "c8")[seed % 3]
         problem = random_problem(rng, kind, "reproducible", dtype)
         operands = random_operands(rng, problem, whole=kind == "grad_weight")
-        (expected, *indices) = results(problem, operands, cpu.prepare(problem, "direct"))
+        (expected, *indices) = results(problem, operands, cpu.prepare(problem, DIRECT))
         out = np.dtype(np.int8) if seed % 4 == 0 and dtype != "c8" else problem.dtype
         store(expected, cast := np.empty_like(expected, out))
 
@@ -217,7 +214,7 @@ def test_fft_for_any_array_module(kind):
         if fft.accepts(problem):
             accepted += 1
             operands = random_operands(rng, problem)
-            (expected,) = results(problem, operands, cpu.prepare(problem, "direct"))
+            (expected,) = results(problem, operands, cpu.prepare(problem, DIRECT))
             fft.convolve(np, problem, operands, cells=8**problem.rank * (1 + seed % 3 * 8))
             np.testing.assert_allclose(getattr(operands, problem.result), expected, atol=1e-9)
     assert accepted >= 5

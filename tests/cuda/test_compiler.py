@@ -10,17 +10,17 @@ import pytest
 from gpuconv._cuda.model import REFERENCE_CARDS
 from gpuconv._cuda.runtime import compiler
 from tests.simulator.gpu import SourceKernel
-from tests.support.cards import narrow
 from tests.support.matrix import BY_NAME, CASES, select
+from tests.support.picks import LARGE_BATCH
 from tests.support.processes import finish, run_python, start_python
 
 PARTS = 16
 _COMPLAINT = re.compile(r"warning|error|remark|\bC7\d{3}\b|Performance Loss", re.IGNORECASE)
 
 
-def _kernels(cases, card):
+def _kernels(cases, card, times=1):
     """The distinct kernels that any algorithm launches for these cases."""
-    programs = (program for case in cases for program in case.programs(card).values())
+    programs = (program for case in cases for program in case.programs(card, times).values())
     return list(dict.fromkeys(step.kernel for program in programs for step in program.launches))
 
 
@@ -49,7 +49,7 @@ def test_each_file_and_each_core_compiles(arch):
 def test_the_kernels_of_the_matrix_compile(part):
     """Architectures and tile sizes take turns: all of them for every case would take an hour."""
     card = list(REFERENCE_CARDS.values())[part % 4]
-    _check_compiles(_kernels(CASES[part::PARTS], narrow(card) if part // 4 % 2 else card))
+    _check_compiles(_kernels(CASES[part::PARTS], card, LARGE_BATCH if part // 4 % 2 else 1))
 
 
 def _kernel(body="", **constants):

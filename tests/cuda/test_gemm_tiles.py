@@ -1,16 +1,13 @@
-"""Each tile of each GEMM core, forced on a layer that leaves it ragged in every direction."""
+"""Each tile of each GEMM core, named on a layer that leaves it ragged in every direction."""
 
-from contextlib import contextmanager
+import re
 from itertools import product
 
-import pytest
-
-from gpuconv._api import dispatch
-from gpuconv._cuda import runtime
 from gpuconv._cuda.algorithms.gemm import gemm
-from tests.support.case import Case
+from tests.support.case import Case, whole_numbers
 from tests.support.checking import check_case
 from tests.support.devices import on_each_device
+from tests.support.picks import labelled
 
 LAYER = Case("", "conv", (1, 72, 17, 18), (264, 72, 2, 2), {"padding": [(1, 0), (0, 0)]}, bias=True)
 CASES = [
@@ -29,43 +26,16 @@ CASES = [
 ]
 
 
-@contextmanager
-def favouring(tile):
-    """Make every other tile look dear. Gives the set of tiles that are then offered."""
-    offered, plans = set(), gemm.plans
-
-    def biased(*arguments):
-        for plan in plans(*arguments):
-            offered.add(plan.shape[:2])
-            yield plan._replace(seconds=plan.seconds + (plan.shape[:2] != tile))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gemm, "plans", biased)
-        dispatch.forget()
-        try:
-            yield offered
-        finally:
-            dispatch.forget()
-
-
-def _tile(program):
-    kernels = (step.kernel for step in program.launches if step.kernel.name == "gemm")
-    return next(((kernel["ROWS"], kernel["COLUMNS"]) for kernel in kernels), None)
-
-
 @on_each_device("case", CASES, numpy=False)
 def test_every_tile(device, case, only):
-    card = runtime.require().card()
-    with favouring(None) as tiles:
-        case.programs(card)
+    plan = case.explain(case.operands(whole_numbers), device=device, algorithm="tune")
+    labels = (one.label for one in plan.choices if one.algorithm in gemm.ALGORITHMS)
+    tiles = {re.search(r"\d+x\d+", label)[0] for label in labels}
+    assert len(tiles) > 2
     for tile in sorted(tiles):
-        with favouring(tile):
-            names = [name for name, p in case.programs(card).items() if _tile(p) == tile]
-            assert names, tile
-            check_case(case, device, [name for name in names if only is None or name in only])
+        assert check_case(case, device, only or gemm.ALGORITHMS, pick=labelled(tile)) or only
 
 
 @on_each_device("case", CASES[:1], quick=lambda case: True, numpy=False)
 def test_the_usual_tile_of_large_layers(device, case):
-    with favouring((128, 128)):
-        assert check_case(case, device, only=["mma", "wgmma"])
+    assert check_case(case, device, ["mma", "wgmma"], pick=labelled("128x128"))

@@ -10,9 +10,9 @@ import pytest
 from gpuconv._cuda import selfcheck
 from tests.api import test_extreme_values as extreme
 from tests.simulator import replacing, simulated_gpu
-from tests.support.cards import narrow, planning_for
 from tests.support.checking import check_algorithms, check_case
 from tests.support.matrix import BY_NAME
+from tests.support.picks import for_large_problems
 
 
 class Planted(NamedTuple):
@@ -114,10 +114,15 @@ def test_the_matrix_catches(fault, monkeypatch):
     case, only = BY_NAME[fault.case], [fault.algorithm]
     with (
         simulated_gpu(mutate=replacing(fault.file, fault.old, fault.new)),
-        planning_for(narrow),
         pytest.raises(AssertionError, match=fault.symptom),
     ):
         if fault.values:
-            check_algorithms(case, "cuda", [("extreme values", *fault.values(case))], only)
+            check_algorithms(
+                case,
+                "cuda",
+                [("extreme values", *fault.values(case))],
+                only,
+                pick=for_large_problems,
+            )
         else:
-            check_case(case, "cuda", only)
+            check_case(case, "cuda", only, pick=for_large_problems)

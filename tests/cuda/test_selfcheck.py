@@ -18,14 +18,11 @@ SWAPPED_LANES = replacing("gemm_cores.cuh", "g + 8 * (e / 2)", "g + 8 * (1 - e /
 
 
 @pytest.fixture(autouse=True)
-def mma_first(monkeypatch):
-    """Whatever the cost model says of so small a layer."""
-    choices = algorithms.choices
-
-    def ranked(programs):
-        return sorted(choices(programs), key=lambda choice: choice.algorithm != "mma")
-
-    monkeypatch.setattr(algorithms, "choices", ranked)
+def only_mma_and_direct(monkeypatch):
+    """With no other rival, `mma` is the choice even for so small a layer."""
+    monkeypatch.setattr(
+        algorithms, "ALGORITHMS", {n: algorithms.ALGORITHMS[n] for n in ("direct", "mma")}
+    )
 
 
 def fresh_gpu(mutate=dict):

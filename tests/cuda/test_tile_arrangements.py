@@ -1,15 +1,14 @@
 """The arrangements of `tile` that long windows and thin arrays get, forced on small problems."""
 
-from contextlib import contextmanager
-
 import pytest
 
 from gpuconv._api import dispatch
 from gpuconv._cuda.algorithms.tile import tile
 from tests.api import test_extreme_values as extreme
-from tests.support.case import Case
+from tests.support.case import Case, whole_numbers
 from tests.support.checking import check_algorithms, check_case
 from tests.support.devices import on_each_device
+from tests.support.picks import labelled
 
 STRIDED = {"stride": (2, 3), "dilation": (2, 2), "padding": [(3, 1), (5, 2)]}
 MAPPED = {"dilation": (1, 4), "padding": (2, 9), "padding_mode": "reflect"}
@@ -21,30 +20,33 @@ LAYERS = [
 CASES = [layer.with_function(name) for layer in LAYERS for name in ("conv", "conv_grad_input")]
 
 
-@contextmanager
-def only_arrangement(number):
-    """Treat every window as long, and take one arrangement, or the last if there are fewer."""
-    arrangements = tile._arrangements
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tile, "_LONG_WINDOW", 0)
-        patch.setattr(tile, "_TAP_BLOCK", 4)
-        patch.setattr(tile, "_arrangements", lambda *a: list(arrangements(*a))[: number + 1][-1:])
-        dispatch.forget()
-        try:
-            yield
-        finally:
-            dispatch.forget()
+@pytest.fixture(autouse=True)
+def every_window_is_long(monkeypatch):
+    monkeypatch.setattr(tile, "_LONG_WINDOW", 0)
+    monkeypatch.setattr(tile, "_TAP_BLOCK", 4)
+    dispatch.forget()
+    yield
+    dispatch.forget()
+
+
+def arrangements(case, device):
+    """All but the plain one."""
+    plan = case.explain(case.operands(whole_numbers), device=device, algorithm="tune")
+    firsts = {one.label.split(",")[0] for one in plan.choices if one.algorithm == "tile"}
+    return sorted(first for first in firsts if not first.startswith("thread="))
 
 
 @on_each_device("case", CASES, quick=lambda case: case is CASES[0], numpy=False)
 def test_every_arrangement(device, case):
-    for number in (1, 2, 3):
-        with only_arrangement(number):
-            assert check_case(case, device, only=["tile"])
+    found = arrangements(case, device)
+    assert len(found) >= 2
+    for arrangement in found:
+        assert check_case(case, device, ["tile"], pick=labelled(arrangement))
 
 
 @on_each_device("case", CASES[:2], numpy=False)
 def test_the_taps_that_fill_a_last_block_add_nothing_to_infinite_cells(device, case):
     trials = [("non-finite data", *extreme.non_finite_data(case))]
-    with only_arrangement(2):
-        assert check_algorithms(case, device, trials, only=["tile"])
+    longest_blocks = arrangements(case, device)[-1]
+    assert longest_blocks.startswith("taps=")
+    assert check_algorithms(case, device, trials, ["tile"], labelled(longest_blocks))

@@ -15,10 +15,10 @@ from math import prod
 import pytest
 
 from tests.support import reference
-from tests.support.cards import erratic, narrow, planning_for
 from tests.support.case import FUNCTIONS, Case, whole_numbers
 from tests.support.checking import check_case, noting
 from tests.support.devices import using
+from tests.support.picks import at_random, by_model, for_large_problems
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 WHOLES = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64", "bool")
@@ -153,10 +153,10 @@ def is_valid(case):
     return not case.pooling or reference.real_cells(case.axes).all()
 
 
-def check_or_refuse(case, device, seed=0):
+def check_or_refuse(case, device, seed=0, pick=by_model):
     """The algorithms that gave the right result. Impossible geometry must be refused."""
     if is_valid(case):
-        return check_case(case, device, seed=seed)
+        return [name.partition(":")[0] for name in check_case(case, device, seed=seed, pick=pick)]
     forward = case.with_function(case.function.split("_grad")[0]).but(out=None, bias=False)
     with noting(repr(case)), pytest.raises(ValueError, match="padding"):
         forward.run(forward.operands(whole_numbers), device=device)
@@ -165,9 +165,11 @@ def check_or_refuse(case, device, seed=0):
 
 def run_round(seed, device, scale=1):
     rng = random.Random(seed)
-    cases, card = random_cases(rng, scale), rng.choice([lambda card: card, narrow, erratic(seed)])
-    with noting(f"in the round with seed {seed}"), planning_for(card):
-        return [name for case in cases for name in ("cases", *check_or_refuse(case, device, seed))]
+    large = for_large_problems if device == "cuda" else by_model
+    cases, pick = random_cases(rng, scale), rng.choice([by_model, large, at_random(seed)])
+    with noting(f"in the round with seed {seed}"):
+        outcomes = [check_or_refuse(case, device, seed, pick) for case in cases]
+    return [name for names in outcomes for name in ("cases", *names)]
 
 
 def main():

@@ -156,10 +156,10 @@ class Case:
         function, arguments, keywords = self.call(operands, **common)
         return gpuconv.explain(function, *arguments, **keywords)
 
-    def programs(self, card):
-        """The launches of each GPU algorithm that can run this case, for dense operands."""
+    def programs(self, card, times=1):
+        """The launches of each GPU algorithm that can run this case, on `times` its samples."""
         problem = self.explain(self.operands(whole_numbers), device="cpu").problem
-        return algorithms.dense_programs(problem, card)
+        return algorithms.dense_programs(problem.but(batch=problem.batch * times), card)
 
     def run(self, operands, **common):
         """The library's results, on the host."""

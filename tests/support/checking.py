@@ -1,13 +1,15 @@
 """What a result may be under each precision, and the check of every algorithm against that."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
-from gpuconv._cuda.algorithms import TENSOR_CORES
+from gpuconv._cuda.selfcheck import TENSOR_CORES
 from tests.simulator.machine import Machine
 from tests.support import reference
 from tests.support.case import dtype_named, real_numbers, whole_numbers
+from tests.support.picks import by_model
 
 FAST_ERROR = {4: 2.0**-10, 8: 2.0**-40}
 """By the bytes of a sum, as a share of the largest product or sum of absolute products. TF32 sets
@@ -120,18 +122,19 @@ def _affordable(plan):
     return [name for name in plan.candidates if name not in left_out]
 
 
-def check_algorithms(case, device, trials, only=None, **keywords):
+def check_algorithms(case, device, trials, only=None, pick=by_model, **keywords):
     """Run each `(label, operands, exact)` through every candidate, and return their names.
 
-    `keywords` go to `Case.call`. Trials alternate within an algorithm, so that recycled memory
-    never holds the right answer.
+    `pick` is from `picks`, and `keywords` go to `Case.call`. Trials alternate within an algorithm,
+    so that recycled memory never holds the right answer.
     """
     expected = [Expected(case, operands, exact) for _, operands, exact in trials]
     pinned = case.precision == "reproducible" or case.function == "max_pool"
     on_cpu = [case.run(operands, device="cpu") if pinned else None for _, operands, _ in trials]
-    plan = case.explain(trials[0][1], device=device, **keywords)
+    explain = partial(case.explain, trials[0][1], device=device, **keywords)
+    plan = explain()
     only = _affordable(plan) if only is None else only
-    algorithms = [name for name in plan.candidates if name in only]
+    algorithms = pick(explain, [name for name in plan.candidates if name in only])
     failures = []
     for algorithm in algorithms:
         for (label, operands, _), wanted, bits in zip(trials, expected, on_cpu, strict=True):

@@ -1,14 +1,17 @@
 """The NumPy path: which algorithms can run a problem, and the rewrites that they all share."""
 
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
+from gpuconv._core import algorithm, constants
+from gpuconv._core.algorithm import Algorithm, Configuration, Offer, Unsupported, build_cheapest
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
-from gpuconv._core.lowering import run_complex
-from gpuconv._core.problem import Choice, Operands, Problem, Run, Shape
+from gpuconv._core.lowering import real_problem, run_complex
+from gpuconv._core.problem import Operands, Problem, Run, Shape
 from gpuconv._cpu.folding import fold_in_parts
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.results import fill_with_bias
@@ -29,111 +32,136 @@ from . import (
 _PART_BYTES = 32 << 20
 
 
-class _Algorithm(NamedTuple):
-    seconds: Callable[[Problem], float | None]
-    """None if it cannot run the problem."""
-    prepare: Callable[[Problem], Run]
+CpuAlgorithm = Algorithm[Problem, Run]
 
 
-def _with_phases(algorithm: _Algorithm, for_phases: _Algorithm | None = None) -> _Algorithm:
+def _one_way(
+    seconds: Callable[[Problem], float | None], prepare: Callable[[Problem], Run]
+) -> CpuAlgorithm:
+    """An algorithm with a single offer. `seconds` gives None for a problem that it cannot run."""
+
+    def offers(problem: Problem, _: bool) -> list[Offer]:
+        estimate = seconds(problem)
+        return [] if estimate is None else [Offer(estimate)]
+
+    return Algorithm(offers, lambda problem, _: prepare(problem))
+
+
+def _with_phases(forward: CpuAlgorithm, for_phases: CpuAlgorithm | None = None) -> CpuAlgorithm:
     """Extend an algorithm for convolutions to input gradients."""
-    inner = for_phases or algorithm
+    inner = for_phases or forward
+
+    def phase_seconds(part: Problem) -> float | None:
+        return min((offer.seconds for offer in inner.offers(part, False)), default=None)
 
     def phase(part: Problem) -> Run:
-        return inner.prepare(part) if inner.seconds(part) else _prepare(part, "auto")
+        return build_cheapest([inner] if phase_seconds(part) else _CONVOLUTION.values(), part)
 
-    return _Algorithm(
-        lambda p: phases.seconds(p, inner.seconds) if p.transposed else algorithm.seconds(p),
-        lambda p: phases.input_gradient(p, phase) if p.transposed else algorithm.prepare(p),
-    )
+    def offers(problem: Problem, thorough: bool) -> Iterable[Offer]:
+        if not problem.transposed:
+            return forward.offers(problem, thorough)
+        seconds = phases.seconds(problem, phase_seconds)
+        return [] if seconds is None else [Offer(seconds)]
+
+    def build(problem: Problem, variant: Any) -> Run:
+        if problem.transposed:
+            return phases.input_gradient(problem, phase)
+        return forward.build(problem, variant)
+
+    return Algorithm(offers, build)
 
 
-def _on_blas(banded: bool) -> _Algorithm:
-    """Input gradients run their phases one by one or all at once, whichever is quicker."""
+def _on_blas(banded: bool) -> CpuAlgorithm:
+    """An input gradient may run its phases one by one, or interleaved in one convolution."""
 
-    def variant(flipped: bool) -> _Algorithm:
-        return _Algorithm(
-            lambda p: gemm.seconds(p, banded, flipped), lambda p: gemm.prepare(p, banded, flipped)
+    def matrices(flipped: bool) -> CpuAlgorithm:
+        return Algorithm(
+            lambda problem, thorough: gemm.offers(problem, banded, flipped, thorough),
+            lambda problem, label: gemm.prepare(problem, banded, flipped, label),
         )
 
-    separate = _with_phases(variant(False), variant(True))
+    one_by_one = _with_phases(matrices(False), matrices(True))
 
-    def times(problem: Problem) -> tuple[float | None, float | None]:
-        merged = interleaved.seconds(problem, banded) if problem.transposed else None
-        return separate.seconds(problem), merged
+    def offers(problem: Problem, thorough: bool) -> Iterator[Offer]:
+        yield from one_by_one.offers(problem, thorough)
+        if problem.transposed and (seconds := interleaved.seconds(problem, banded)):
+            yield Offer(seconds, "interleaved", "interleaved")
 
-    def prepare(problem: Problem) -> Run:
-        one_by_one, at_once = times(problem)
-        if at_once is None or (one_by_one and one_by_one < at_once):
-            return separate.prepare(problem)
-        return interleaved.prepare(problem, banded, cache(partial(separate.prepare, problem)))
+    def build(problem: Problem, variant: Any) -> Run:
+        if variant != "interleaved":
+            return one_by_one.build(problem, variant)
+        return interleaved.prepare(problem, banded, cache(partial(one_by_one.build, problem, None)))
 
-    return _Algorithm(lambda p: min(filter(None, times(p)), default=None), prepare)
+    return Algorithm(offers, build)
 
 
-_DIRECT = _Algorithm(direct.seconds, direct.prepare)
-_GATHER = _Algorithm(gather.seconds, gather.prepare)
-_CONVOLUTION = {
+_DIRECT = _one_way(direct.seconds, direct.prepare)
+_GATHER = _one_way(gather.seconds, gather.prepare)
+_CONVOLUTION: dict[str, CpuAlgorithm] = {
     # Unlike the others, it also takes an input gradient that no window reaches.
-    "direct": _with_phases(_DIRECT)._replace(seconds=direct.seconds),
+    "direct": Algorithm(_DIRECT.offers, _with_phases(_DIRECT).build),
     "gather": _with_phases(_GATHER),
     "im2col": _on_blas(banded=False),
     "banded": _on_blas(banded=True),
-    "toeplitz": _with_phases(_Algorithm(toeplitz.seconds, toeplitz.prepare)),
-    "winograd": _with_phases(_Algorithm(winograd.seconds, winograd.prepare)),
-    "fft": _with_phases(_Algorithm(fourier.seconds, fourier.prepare)),
+    "toeplitz": _with_phases(_one_way(toeplitz.seconds, toeplitz.prepare)),
+    "winograd": _with_phases(_one_way(winograd.seconds, winograd.prepare)),
+    "fft": _with_phases(_one_way(fourier.seconds, fourier.prepare)),
 }
-_POOLING = {
-    "direct": _Algorithm(pooling.seconds, pooling.prepare),
+_POOLING: dict[str, CpuAlgorithm] = {
+    "direct": _one_way(pooling.seconds, pooling.prepare),
     "gather": _GATHER,
-    "separable": _Algorithm(separable.seconds, separable.prepare),
+    "separable": _one_way(separable.seconds, separable.prepare),
 }
+
+
+def _table(problem: Problem) -> dict[str, CpuAlgorithm]:
+    return _POOLING if problem.pooling else _CONVOLUTION
 
 
 def _folds(problem: Problem) -> bool:
     return problem.transposed and problem.maps_padding
 
 
-@lru_cache(512)
-def _offers(problem: Problem) -> dict[str, float]:
+@cached
+def configurations(problem: Problem, thorough: bool = False) -> list[Configuration]:
+    """Every way to run a problem, the cheapest first."""
     if problem.empty:
-        return {"direct": 0.0}
-    problem = problem.unfolded() if _folds(problem) else problem
-    table = _POOLING if problem.pooling else _CONVOLUTION
-    times = {name: algorithm.seconds(problem) for name, algorithm in table.items()}
-    return {name: seconds for name, seconds in times.items() if seconds is not None}
+        return [Configuration("direct")]
+    real = real_problem(problem)
+    task, runs = real.unfolded() if _folds(real) else real, problem.flops / real.flops
+    found = algorithm.configurations(_table(task), task, thorough)
+    return [one._replace(seconds=one.seconds * runs) for one in found]
 
 
-def choices(problem: Problem) -> list[Choice]:
-    """Every algorithm that can run a real problem, with its modelled time."""
-    return [Choice(*offer) for offer in _offers(problem).items()]
-
-
-def prepare(problem: Problem, algorithm: str) -> Run:
+def prepare(problem: Problem, configuration: Configuration) -> Run:
     """A thread-safe function that runs the problem on NumPy views."""
-    return np.errstate(all="ignore")(_prepare(problem, algorithm))
+    return np.errstate(all="ignore")(_prepare(problem, configuration._replace(seconds=0)))
 
 
-@lru_cache(256)
-def _prepare(problem: Problem, algorithm: str) -> Run:
+@cached
+def _prepare(problem: Problem, configuration: Configuration) -> Run:
     """A part of a problem may not suit the algorithm of the whole. Then it gets the best one."""
     if not problem.products:
         return lambda views: fill_with_bias(problem, getattr(views, problem.result), views.bias)
-    host = _Host(algorithm)
+    host, table = _Host(configuration), _table(problem)
     if problem.dtype.kind == "c":
         return lambda operands: run_in_parts(problem, operands, _PART_BYTES, host.run_complex)
     if _folds(problem):
         return lambda operands: fold_in_parts(problem, operands, _PART_BYTES, host.run)
-    offers = _offers(problem)
-    name = algorithm if algorithm in offers else min(offers, key=offers.__getitem__)
-    return (_POOLING if problem.pooling else _CONVOLUTION)[name].prepare(problem)
+    try:
+        return algorithm.build(table[configuration.algorithm], problem, configuration)
+    except Unsupported:
+        return build_cheapest(table.values(), problem)
 
 
 class _Host:
     """The `lowering.Device` that does each step at once."""
 
-    def __init__(self, algorithm: str) -> None:
-        self._algorithm = algorithm
+    def __init__(self, configuration: Configuration) -> None:
+        self._configuration = configuration
+
+    def derived(self, weight: Array, step: Hashable, make: Callable[[], Array]) -> Array:
+        return constants.derived(weight, step, make)
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
@@ -148,7 +176,7 @@ class _Host:
             target[...] = source
 
     def run(self, problem: Problem, operands: Operands[Any]) -> None:
-        _prepare(problem, self._algorithm)(operands)
+        _prepare(problem, self._configuration)(operands)
 
     def run_complex(self, problem: Problem, operands: Operands[Any]) -> None:
         run_complex(problem, operands, self)

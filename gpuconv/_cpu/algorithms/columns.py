@@ -1,13 +1,13 @@
 """Copying a block's windows into a dense array (im2col), with its axes in any order."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, round_up
 from gpuconv._core.partition import box, some_taps, trailing
@@ -37,7 +37,7 @@ def order_of(rank: int, names: str) -> Shape:
     return tuple(axis for name in names.split() for axis in axes[name])
 
 
-@lru_cache(512)
+@cached
 def _binder(
     counts: Shape, axes: tuple[Axis, ...], order: Shape, dtype: DType, channels_last: bool
 ) -> Callable[[Scratch], _Views]:

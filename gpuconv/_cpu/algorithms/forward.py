@@ -1,11 +1,13 @@
 """The loop over the blocks of a forward convolution, whatever computes their sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import partial
 from math import isfinite
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import Array
 from gpuconv._core.partition import Block, slices
 from gpuconv._core.problem import Operands, Problem, Run, Shape
@@ -25,6 +27,8 @@ class Worker(Protocol):
 
     block: Block
     index: tuple[slice, ...]
+    form: Hashable
+    """All that `weights` depends on, besides the weight."""
 
     def weights(self, weight: Array) -> Any:
         """The block's weights, in a form that all blocks with its groups and filters can share."""
@@ -73,7 +77,8 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
                 if len(kept) >= most_kept:
                     kept.clear()
                 some = weight[worker.index[1:3]]
-                weights = kept[key] = worker.weights(some if weight.strides[0] else some[:1])
+                some = some if weight.strides[0] else some[:1]
+                weights = kept[key] = derived(some, worker.form, partial(worker.weights, some))
             target = None if sink else y[worker.index]
             sums = worker.sums(x, weights, target if y.dtype == dtype else None, scratch)
             if sums is None:

@@ -1,12 +1,14 @@
 """`fft` on the CPU: tiles on every core, and an exact algorithm for those that hold NaN or Inf."""
 
-from functools import lru_cache, partial
+from collections.abc import Hashable
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from gpuconv._core import fft
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, slices
@@ -26,6 +28,7 @@ _SPANS = 12
 class _Tiles:
     def __init__(self, plan: fft.OverlapSave, block: Block) -> None:
         self.block, self.index, self._plan = block, slices(block), plan
+        self.form: Hashable = plan.form
 
     def weights(self, weight: Array) -> tuple[Array, Any]:
         return weight, self._plan.spectra(np, weight)
@@ -36,7 +39,7 @@ class _Tiles:
         return sums if forward.finite(sums) else None
 
 
-@lru_cache(256)
+@cached
 def _blocks(problem: Problem) -> tuple[float, forward.Blocks]:
     """The best tiling of a forward convolution, and its modelled time (fitted on Zen 5)."""
     itemsize, options = problem.sum_dtype.itemsize, []

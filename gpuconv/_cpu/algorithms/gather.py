@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import charge
 from gpuconv._core.dtypes import Array, is_half, is_whole
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Operands, Problem, Run
@@ -43,6 +44,7 @@ def _table(problem: Problem) -> Array:
 
 def prepare(problem: Problem) -> Run:
     table, dtype, shape = _table(problem), problem.dtype, problem.shapes.y
+    charge(table.nbytes)
     padded = bool((table < 0).any())
     blank = np.array([lowest(dtype) if problem.kind == "max_pool" else 0], dtype)
     if problem.pooling:

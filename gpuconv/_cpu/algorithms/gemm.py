@@ -5,6 +5,7 @@ from functools import cache, partial
 from math import prod
 from typing import Any
 
+from gpuconv._core.algorithm import Offer
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole
 from gpuconv._core.partition import Block, block_shape, box, cube_shape, cut, slices, some_taps
 from gpuconv._core.problem import Operands, Problem, Run, Shape, swap, swap_operands
@@ -42,33 +43,38 @@ def _tile(problem: Problem, terms: Block) -> Problem:
     return problem.but(channels=len(terms[0]), axes=axes)
 
 
-def seconds(problem: Problem, banded: bool, flipped: bool = False) -> float | None:
-    """The modelled time of a convolution or a weight gradient, or None if it cannot be run."""
+def offers(problem: Problem, banded: bool, flipped: bool, thorough: bool) -> list[Offer]:
+    """For a convolution or a weight gradient. The menu leaves each part to find its own layout."""
     if problem.precision == "reproducible" and not is_whole(problem.dtype):
-        return None
+        return []
     whole = part = _oriented(problem)
     if _too_wide(whole):
         part = _tile(whole, box(_tile_shape(whole)))
-    layout = layouts.best(part, banded, _float_dtype(problem), flipped)
-    return None if layout is None else layout.seconds * whole.products / part.products
+    tiles = whole.products / part.products
+    found = layouts.ranked(part, banded, _float_dtype(problem), flipped)
+    if thorough:
+        return [Offer(layout.seconds * tiles, layout.label, layout.label) for layout in found[1:]]
+    return [Offer(layout.seconds * tiles) for layout in found[:1]]
 
 
-def prepare(problem: Problem, banded: bool, flipped: bool = False) -> Run:
+def prepare(problem: Problem, banded: bool, flipped: bool = False, label: str | None = None) -> Run:
     """`flipped` says that the weight is a phase's, and has to be rearranged in any case."""
-    in_dtype = partial(_in_floats, problem, banded, flipped)
+    in_dtype = partial(_in_floats, problem, banded, flipped, label)
     if not is_whole(problem.dtype):
         return in_dtype(problem.sum_dtype)
     return _exactly(problem, cache(in_dtype), cache(partial(direct.prepare, problem)))
 
 
-def _in_floats(problem: Problem, banded: bool, flipped: bool, dtype: DType) -> Run:
+def _in_floats(
+    problem: Problem, banded: bool, flipped: bool, label: str | None, dtype: DType
+) -> Run:
     oriented = _oriented(problem)
     if _too_wide(oriented):
-        run: Run = partial(_run_tiles, oriented, banded, dtype)
+        run: Run = partial(_run_tiles, oriented, banded, label, dtype)
     else:
-        layout = layouts.best(oriented, banded, dtype, flipped)
-        layout = layout or layouts.best(oriented, False, dtype, flipped)
-        assert layout is not None
+        found = layouts.ranked(oriented, banded, dtype, flipped)
+        found = found or layouts.ranked(oriented, False, dtype, flipped)
+        layout = next((layout for layout in found if layout.label == label), found[0])
         if oriented.kind == "conv":
             run = forward.convolution(oriented, blocks(oriented, layout, dtype), exact)
         else:
@@ -76,11 +82,13 @@ def _in_floats(problem: Problem, banded: bool, flipped: bool, dtype: DType) -> R
     return run if oriented is problem else lambda operands: run(swap_operands(operands))
 
 
-def _run_tiles(problem: Problem, banded: bool, dtype: DType, operands: Operands[Any]) -> None:
+def _run_tiles(
+    problem: Problem, banded: bool, label: str | None, dtype: DType, operands: Operands[Any]
+) -> None:
     for terms in cut(box(problem.shapes.weight[2:]), _tile_shape(problem)):
         index = (slice(None), slice(None), *slices(terms))
         views = operands._replace(x=operands.x[index[:3]], weight=operands.weight[index])
-        _in_floats(_tile(problem, terms), banded, False, dtype)(views)
+        _in_floats(_tile(problem, terms), banded, False, label, dtype)(views)
 
 
 def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -> forward.Blocks:

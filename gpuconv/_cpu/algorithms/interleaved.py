@@ -5,13 +5,14 @@ does not divide the taps, the shorter phases are filled up with zeros.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import Axis, as_slice
 from gpuconv._core.partition import Block, inside, phase_problem, slices
@@ -53,8 +54,8 @@ def _layout(problem: Problem, banded: bool) -> Layout | None:
     weights = merged.shapes.weight
     if prod(weights) > _MAX_WEIGHTS or prod(weights[2:]) > layouts.MAX_TERMS:
         return None
-    layout = layouts.best(merged, banded, problem.sum_dtype, True)
-    return layout if layout is not None and layout.shape[2] == merged.filters else None
+    found = layouts.ranked(merged, banded, problem.sum_dtype, True)
+    return found[0] if found and found[0].shape[2] == merged.filters else None
 
 
 def seconds(problem: Problem, banded: bool) -> float | None:
@@ -143,7 +144,8 @@ def prepare(problem: Problem, banded: bool, separately: Callable[[], Run]) -> Ru
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]
         if all_finite(weight) and (not has_zeros or all_finite(y)):
-            convolution(Operands(y, x, arranged(weight), bias, None, None))
+            phases = derived(weight, ("interleaved", *strides, dtype), partial(arranged, weight))
+            convolution(Operands(y, x, phases, bias, None, None))
         else:
             separately()(operands)
 

@@ -10,10 +10,10 @@ rows of the matrix, so that only the shifts along the other axes are copied.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import Axis, ceil_div
 from gpuconv._core.partition import block_shape
@@ -48,6 +48,10 @@ class Layout(NamedTuple):
     scratch_bytes: int = 0
     weight_bytes: int = 0
     seconds: float = 0.0
+
+    @property
+    def label(self) -> str:
+        return self.form + ",by-sample" * self.one_sample
 
     @property
     def axis(self) -> int:
@@ -233,18 +237,16 @@ def _forms(problem: Problem, banded: bool, dtype: DType, flipped: bool) -> Itera
         yield Layout("rows", band, True)
 
 
-def options(
-    problem: Problem, banded: bool, dtype: DType, flipped: bool = False
-) -> Iterator[Layout]:
-    """The layouts that can run a problem. Unless `banded`, their weights gain no zeros."""
+@cached
+def ranked(problem: Problem, banded: bool, dtype: DType, flipped: bool = False) -> list[Layout]:
+    """The layouts that can run a problem, the cheapest first.
+
+    Unless `banded`, their weights gain no zeros. `flipped` says that the weight has to be
+    rearranged in any case.
+    """
+    found = []
     for layout in _forms(problem, banded, dtype, flipped):
-        yield (planned := _planned(problem, layout, dtype))
+        found.append(planned := _planned(problem, layout, dtype))
         if planned.shape[0] > 1 and not problem.channels_last:
-            yield _planned(problem, layout._replace(one_sample=True), dtype)
-
-
-@lru_cache(512)
-def best(problem: Problem, banded: bool, dtype: DType, flipped: bool = False) -> Layout | None:
-    """`flipped` says that the weight has to be rearranged in any case."""
-    found = options(problem, banded, dtype, flipped)
-    return min(found, key=lambda layout: layout.seconds, default=None)
+            found.append(_planned(problem, layout._replace(one_sample=True), dtype))
+    return sorted(found, key=lambda layout: layout.seconds)

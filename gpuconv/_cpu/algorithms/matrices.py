@@ -1,12 +1,13 @@
 """One block's operands as the matrices that its layout describes."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Hashable
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, round_up
 from gpuconv._core.partition import Block, box, slices, trailing
@@ -29,9 +30,9 @@ def _view(array: Array, shape: tuple[int, ...]) -> Array | None:
     return view if usable else None
 
 
-@lru_cache(512)
+@cached
 def _overlapping(
-    bind: Callable[[Scratch], tuple[Array, ...]], bands: Axis
+    bind: Callable[[Scratch], tuple[Any, ...]], bands: Axis
 ) -> Callable[[Scratch], Array]:
     """What views the shifted rows ``(G, rows, ...)`` as one matrix for each band."""
 
@@ -87,6 +88,8 @@ class Matrices:
         sides = (width, -1) if layout.form == "cells" else (-1, width)
         self._matrix_shape = (shape[1], 1, *sides)
         self._turned = filters_inner(problem, layout)
+        steps = self._along.stride, self._along.dilation
+        self.form: Hashable = layout[:3], self._turned, steps, dtype
         if self._turned:
             self._order, self._stored = (1, 0, *spatial, 2), (shape[1], 1, width, height)
         else:

@@ -1,13 +1,14 @@
 """Pooling and its gradients in the reproducible order, for windows of any shape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from itertools import product
 from math import isnan, prod
 from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import cached, charge
 from gpuconv._core.dtypes import INT64, Array, DType, is_whole, sum_dtype
 from gpuconv._core.geometry import Axis, as_slice
 from gpuconv._core.partition import (
@@ -69,7 +70,9 @@ def divisors(problem: Problem, outputs: Sequence[range]) -> Array:
     pairs = zip(problem.axes, outputs, strict=True)
     counts = [axis.counts(problem.count_include_pad, some) for axis, some in pairs]
     counts = [count[:1] if (count == count[0]).all() else count for count in counts]
-    return np.asarray(reduce(np.multiply.outer, counts)).astype(problem.sum_dtype)
+    table = np.asarray(reduce(np.multiply.outer, counts)).astype(problem.sum_dtype)
+    charge(table.nbytes)
+    return table
 
 
 def _block_shape(problem: Problem, extents: Shape) -> Shape:
@@ -187,7 +190,7 @@ _Add = Callable[[Operands[Any], Array, Scratch], None]
 """Adds what a block of `y` sends to some cells of the same planes."""
 
 
-@lru_cache(256)
+@cached
 def _spread(axis: Axis) -> list[tuple[slice, slice]]:
     """Pairs of cells and of outputs that read them, such that each cell's outputs ascend.
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import charge
 from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import Axis, as_slice, round_up
 from gpuconv._core.partition import Block, block_shape, covering, rebased, slices, trailing
@@ -159,6 +160,7 @@ def _plane_averages(problem: Problem, block: Block) -> Work:
     index, dtype, divisor = slices(block), problem.sum_dtype, pooling.divisors(problem, block[3:])
     cells = Patch(axes := pooling.real_axes(problem)).view
     ones = np.ones(prod(axis.taps for axis in axes), dtype)
+    charge(ones.nbytes)
 
     def work(operands: Operands[Any], _: Scratch) -> None:
         x, target = operands.x[index[:2]][cells], operands.y[index]

@@ -4,11 +4,13 @@ It needs no windows and no padding, so with enough samples it wins wherever plan
 than the window.
 """
 
-from functools import lru_cache, partial
+from collections.abc import Hashable
+from functools import partial
 from math import prod
 
 import numpy as np
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import Axis, ceil_div
 from gpuconv._core.partition import Block, block_shape, slices
@@ -25,7 +27,7 @@ _MAX_CELLS = 1 << 16
 _BLOCK_CELLS = 1 << 19
 
 
-@lru_cache(64)
+@cached
 def _taps(axes: tuple[Axis, ...], channels: int, filters: int) -> Array:
     """``(C * cells, K * outputs)``: which weight joins the two. One past the last means none."""
     taps: Array = np.arange(filters * channels).reshape(filters, channels).T
@@ -43,6 +45,7 @@ def _taps(axes: tuple[Axis, ...], channels: int, filters: int) -> Array:
 class _Groups:
     def __init__(self, problem: Problem, block: Block) -> None:
         self.block, self.index, self._dtype = block, slices(block), problem.sum_dtype
+        self.form: Hashable = "toeplitz", self._dtype
         self._taps = _taps(problem.axes, problem.channels, problem.filters)
 
     def weights(self, weight: Array) -> Array:

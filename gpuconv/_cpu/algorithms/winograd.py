@@ -3,13 +3,14 @@
 Channels are innermost throughout, so that each axis's transform is a matrix product too.
 """
 
-from collections.abc import Callable
-from functools import cache, lru_cache, partial, reduce
+from collections.abc import Callable, Hashable
+from functools import cache, partial, reduce
 from math import prod
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, block_shape, box, slices, trailing
@@ -57,7 +58,7 @@ _Products = list[tuple[Array, Array]]
 _Views = tuple[Array, Array, _Products, Array, Array, _Products, Array]
 
 
-@lru_cache(256)
+@cached
 def _binder(counts: Shape, tiles: Shape, dtype: DType) -> Callable[[Scratch], _Views]:
     samples, groups, channels, filters = counts
     rank = len(tiles)
@@ -101,6 +102,7 @@ class _Tiles:
     def __init__(self, problem: Problem, block: Block) -> None:
         self.block, self.index = block, slices(block)
         self._dtype, self._rank = problem.sum_dtype, problem.rank
+        self.form: Hashable = "winograd", self._dtype
         tiles = tuple(ceil_div(len(some), _OUT) for some in block[3:])
         self._patch = Patch(
             [

@@ -1,12 +1,12 @@
 """Strided copies, arranged so that NumPy runs them in its fastest loops."""
 
 import sys
-from functools import lru_cache
 from math import gcd
 from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
 from gpuconv._core.problem import Shape
 
@@ -17,7 +17,7 @@ _LINE_BYTES, _WAY_BYTES, _WAYS = 64, 4096, 12
 _MAX_STAGED_BYTES = 16 << 20
 
 
-@lru_cache(1024)
+@cached
 def _runs(shape: Shape, first: Shape, second: Shape, itemsize: int) -> tuple[Any, ...] | None:
     """How to view two arrays so that each run of cells, adjacent in both, is one item."""
     order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(first[axis])))
@@ -45,7 +45,7 @@ def paired(target: Array, source: Array) -> tuple[Array, Array]:
     return target, source
 
 
-@lru_cache(1024)
+@cached
 def _staging(shape: Shape, first: Shape, second: Shape, itemsize: int) -> tuple[int, Shape] | None:
     """The bytes and strides of a stopover, if a transposing copy would overflow one cache set."""
     axes = [axis for axis, size in enumerate(shape) if size > 1]

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gpuconv._core.caches import charge
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, box
 from gpuconv._core.problem import Shape
@@ -31,6 +32,7 @@ _SCRATCH_BYTES = 128 << 20
 _SECONDS_PER_THREAD = 100e-6
 """The least work that repays waking a thread (measured on two Zen 5 cores)."""
 _KEPT_PLANS = 1024
+_PLAN_BYTES = 4 << 10
 _UFUNC_BUFFER = 1024
 """NumPy copies rows shorter than its buffer, which doubles the time of long ones."""
 
@@ -90,6 +92,7 @@ class Grid(Sequence[T]):
                 block[axis] = block[axis][at * self._shape[axis] : (at + 1) * self._shape[axis]]
             plan = self._plan(tuple(block))
             if index < _KEPT_PLANS:
+                charge(_PLAN_BYTES)
                 self._kept[index] = plan
         return plan
 

@@ -1,49 +1,39 @@
 """The table of GPU algorithms, and the rewrites that all of them share."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import lru_cache
-from math import inf
 from typing import Any
 
+from gpuconv._core import algorithm
+from gpuconv._core.algorithm import Configuration
 from gpuconv._core.dtypes import DType
 from gpuconv._core.lowering import empty_planes, run_complex
-from gpuconv._core.problem import Choice, Operands, Problem, Shape
+from gpuconv._core.problem import Operands, Problem, Shape
 from gpuconv._cuda.model import Card
-from gpuconv._cuda.runtime.program import Program, Record, Unsupported
+from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
 from . import copy, direct, fold, fourier, separable
-from .gemm import cores, gemm
+from .gemm import gemm
+from .task import GpuAlgorithm, Task
 from .tile import split, tile
 
-ALGORITHMS: dict[str, Record] = {
-    "direct": direct.record,
-    "tile": tile.record,
-    "split": split.record,
-    "separable": separable.record,
-    "gemm": gemm.algorithm(cores.fma),
-    "mma": gemm.algorithm(cores.mma),
-    "tf32x3": gemm.algorithm(cores.tf32x3),
-    "wgmma": gemm.algorithm(cores.wgmma),
-    "fft": fourier.record,
+ALGORITHMS: dict[str, GpuAlgorithm] = {
+    "direct": direct.ALGORITHM,
+    "tile": tile.ALGORITHM,
+    "split": split.ALGORITHM,
+    "separable": separable.ALGORITHM,
+    **gemm.ALGORITHMS,
+    "fft": fourier.ALGORITHM,
 }
-
-TENSOR_CORES = ("mma", "tf32x3", "wgmma")
-"""These must match `direct` on a device before they are used there."""
-
-BY_NAME_ONLY = ("wgmma",)
-"""A missing fence would corrupt results silently, so "auto" leaves these alone until they have
-passed the tests and compute-sanitizer on a real card."""
 
 
 @dataclass(frozen=True)
 class Recorder:
-    """Records one algorithm into a program. It is the `lowering.Device` of the GPU."""
+    """The `lowering.Device` of the GPU. It hands each real problem that it comes to to `solve`."""
 
     program: Program
-    algorithm: str
+    solve: Callable[[Task], None]
 
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
         return self.program.empty(shape, dtype)
@@ -51,27 +41,40 @@ class Recorder:
     def copy(self, source: Any, target: Any, *, negate: bool = False, add: bool = False) -> None:
         copy.record(self.program, source, target, "negate" if negate else "convert", add)
 
+    def derived(self, weight: Tensor, step: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        with self.program.derived_from(weight):
+            return make()
+
     def run(self, problem: Problem, operands: Operands[Any]) -> None:
-        self.program.extent = max(
-            len(axis.reach) + abs(axis.before) + axis.size for axis in problem.axes
-        )
-        record = ALGORITHMS[self.algorithm]
+        program, weight = self.program, operands.weight
+        program.extent = max(len(a.reach) + abs(a.before) + a.size for a in problem.axes)
+        if weight and weight.slot >= 0 and problem.result != "weight":
+            program.weight_slot = weight.slot
         if problem.dtype.kind == "c":
             run_complex(problem, operands, self)
         elif problem.transposed and problem.maps_padding:
-            fold.record(self.program, problem, operands, record)
+            fold.record(program, problem, operands, lambda *task: self.solve(Task(*task)))
         else:
-            record(self.program, problem, operands)
+            self.solve(Task(program, problem, operands))
 
 
-def programs(card: Card, body: Callable[[Recorder], None]) -> dict[str, Program]:
-    """What `body` records with each algorithm that can run it."""
-    recorded = {}
-    for name in ALGORITHMS:
-        with suppress(Unsupported):
-            body(recorder := Recorder(Program(card), name))
-            recorded[name] = recorder.program
-    return recorded
+Job = Callable[[Recorder], None]
+"""All of a call: its problem, and any copies around it."""
+
+
+def configurations(card: Card, job: Job, thorough: bool = False) -> list[Configuration]:
+    """Every way to run a job, the cheapest first. Its tasks are alike, so one speaks for all."""
+    tasks: list[Task] = []
+    job(Recorder(copies := Program(card), tasks.append))
+    found = algorithm.configurations(ALGORITHMS, tasks[0], thorough)
+    return [one._replace(seconds=copies.seconds + one.seconds * len(tasks)) for one in found]
+
+
+def record(card: Card, job: Job, configuration: Configuration) -> Program:
+    """Raises `Unsupported` if the configuration's algorithm cannot run the job."""
+    program, chosen = Program(card), ALGORITHMS[configuration.algorithm]
+    job(Recorder(program, lambda task: algorithm.build(chosen, task, configuration)))
+    return program
 
 
 @dataclass(frozen=True)
@@ -82,18 +85,26 @@ class _Slot:
         return Tensor.dense(self.number, shape, dtype)
 
 
-@lru_cache(maxsize=256)
-def dense_programs(problem: Problem, card: Card) -> dict[str, Program]:
-    """The programs for freshly allocated operands, one slot each, in the problem's layout."""
+def dense_tensors(problem: Problem) -> Operands[Any]:
+    """Freshly allocated operands, one slot each, in the problem's layout."""
     tensors: dict[str, Tensor] = {}
     for role, shape, dtype in zip(Operands._fields, problem.shapes, problem.dtypes, strict=True):
         if shape is not None:
             last = problem.channels_last and role not in ("weight", "bias")
             tensors[role] = empty_planes(_Slot(len(tensors)), shape, dtype, last)
-    return programs(card, lambda recorder: recorder.run(problem, Operands.of(**tensors)))
+    return Operands.of(**tensors)
 
 
-def choices(recorded: dict[str, Program]) -> list[Choice]:
-    """The cheapest first."""
-    offers = (Choice(n, inf if n in BY_NAME_ONLY else p.seconds) for n, p in recorded.items())
-    return sorted(offers, key=lambda choice: choice.seconds)
+def job_of(problem: Problem, tensors: Operands[Any] | None = None) -> Job:
+    """A problem and nothing else, on `dense_tensors` by default."""
+    operands = dense_tensors(problem) if tensors is None else tensors
+    return lambda recorder: recorder.run(problem, operands)
+
+
+def dense_programs(problem: Problem, card: Card) -> dict[str, Program]:
+    """The cheapest program of each algorithm, for `dense_tensors`. The cheapest of all is first."""
+    job, programs = job_of(problem), dict[str, Program]()
+    for configuration in configurations(card, job):
+        if configuration.algorithm not in programs:
+            programs[configuration.algorithm] = record(card, job, configuration)
+    return programs

@@ -13,6 +13,7 @@ from gpuconv._cuda.runtime.program import INT32, Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
 from . import params
+from .task import Task
 
 _OPS = {
     "conv": "convolve",
@@ -88,3 +89,10 @@ def record_passes(
         winners = empty_planes(program, source.shape, numbers, problem.channels_last)
         launch(program, Pass("argmax", forward, values, None, winners=winners))
     launch(program, Pass(op, problem, source, result, weight, operands.bias, winners))
+
+
+def passes(task: Task) -> list[Pass]:
+    """What `record_passes` would launch. The task's program is left alone."""
+    found: list[Pass] = []
+    record_passes(task.program.blank(), *task[1:], lambda _, step: found.append(step))
+    return found

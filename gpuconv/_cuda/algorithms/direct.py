@@ -8,6 +8,7 @@ from gpuconv._cuda.model import SIMPLE_THREADS
 from gpuconv._cuda.runtime.program import Divisor, Program
 
 from . import params, pool, slices
+from .task import one_way
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -53,3 +54,6 @@ def _launch(program: Program, problem: Problem, operands: Operands[Any], count: 
         seconds=program.card.simple_seconds(threads, instructions, 1 + terms / 3, problem.nbytes),
         contract=False,
     )
+
+
+ALGORITHM = one_way(record)

@@ -7,8 +7,9 @@ import numpy as np
 from gpuconv._core.geometry import Axis, ceil_div, sources
 from gpuconv._core.lowering import empty_planes
 from gpuconv._core.problem import Operands, Problem
+from gpuconv._cuda.algorithms.task import Record
 from gpuconv._cuda.model import SIMPLE_THREADS
-from gpuconv._cuda.runtime.program import Program, Record
+from gpuconv._cuda.runtime.program import Program
 
 from . import params
 

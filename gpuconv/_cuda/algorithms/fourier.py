@@ -3,13 +3,15 @@
 from typing import Any
 
 from gpuconv._core import fft
+from gpuconv._core.algorithm import build_cheapest, require
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.model import ARRAY_STEP_SECONDS, EFFICIENCY
 from gpuconv._cuda.runtime.device import Runtime
-from gpuconv._cuda.runtime.program import INT32, Program, require
+from gpuconv._cuda.runtime.program import INT32, Program
 
 from . import direct
-from .gemm import cores, gemm
+from .gemm import gemm
+from .task import Task, one_way
 from .tile import split, tile
 
 _CELLS = 1 << 25
@@ -37,5 +39,8 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     program.call(convolve, (alarm, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
     # One NaN or Inf spreads over a whole transform, so then it is all done again exactly.
     with program.only_if(alarm):
-        exact = tile.record, split.record, gemm.algorithm(cores.fma), direct.record
-        program.cheapest(exact, problem, operands)
+        exact = tile.ALGORITHM, split.ALGORITHM, gemm.ALGORITHMS["gemm"], direct.ALGORITHM
+        build_cheapest(exact, Task(program, problem, operands))
+
+
+ALGORITHM = one_way(record)

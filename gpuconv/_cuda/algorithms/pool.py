@@ -1,16 +1,21 @@
 """Pooling straight from the index map: ``pool.cu``, with one thread or a team for each cell."""
 
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import Any
 
+from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.geometry import Axis, ceil_div
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.model import SIMPLE_THREADS
-from gpuconv._cuda.runtime.program import Program, require
+from gpuconv._cuda.runtime.program import Program
 
 from . import params
-from .combine import Pass, record_passes
+from .combine import Pass, passes, record_passes
+from .task import GpuAlgorithm, Task
+
+_TEAMS = 4, 8, 16, 32, 64, 256, 1024
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -18,11 +23,34 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     record_passes(program, problem, operands, partial(_launch, team=1, spacing=1))
 
 
-def record_teams(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+def _team_offers(task: Task, _: bool) -> Iterator[Offer]:
     """A team for each cell, for wide and global windows. It reorders an average's sum."""
+    problem = task.problem
     require(problem.pooling and not problem.empty and problem.taps >= 16)
     require(problem.kind == "max_pool" or problem.precision != "reproducible")
-    record_passes(program, problem, operands, _launch_teams)
+    first = passes(task)[0]
+    terms, spacing = params.terms(first.problem), _spacing(first)
+    for team in [n for n in _TEAMS if 2 * n <= terms and n * spacing <= 1024] or [1]:
+        _record_teams(Task(trial := task.program.blank(), *task[1:]), team)
+        yield Offer(trial.seconds, f"team={team}", team)
+
+
+def _record_teams(task: Task, team: int) -> None:
+    def launch(program: Program, step: Pass) -> None:
+        step = _flattened(step._replace(op="argmax") if step.op == "max" else step)
+        spacing, terms = _spacing(step), params.terms(step.problem)
+        fitting = (n for n in _TEAMS if n <= team and 2 * n <= terms and n * spacing <= 1024)
+        _launch(program, step, max(fitting, default=1), spacing)
+
+    record_passes(*task, launch)
+
+
+TEAMS: GpuAlgorithm = Algorithm(_team_offers, _record_teams)
+
+
+def _spacing(step: Pass) -> int:
+    """Neighbouring threads must read neighbouring cells: other channels', if those are adjacent."""
+    return 16 if params.stored_last(step.source) else 1
 
 
 def _flattened(step: Pass) -> Pass:
@@ -39,16 +67,6 @@ def _flattened(step: Pass) -> Pass:
     result, winners = (t and t.reshaped((*t.shape[:3], 1)) for t in (step.result, step.winners))
     problem = problem.but(axes=(Axis(size, size, out=1),))
     return step._replace(problem=problem, source=source, result=result, winners=winners)
-
-
-def _launch_teams(program: Program, step: Pass) -> None:
-    step = _flattened(step._replace(op="argmax") if step.op == "max" else step)
-    # Neighbouring threads must read neighbouring cells: other channels', if those are adjacent.
-    spacing = 16 if params.stored_last(step.source) else 1
-    terms = params.terms(step.problem)
-    teams = [team for team in (4, 8, 16, 32, 64, 256, 1024) if 2 * team <= terms] or [1]
-    options = (partial(_launch, team=n, spacing=spacing) for n in teams if n * spacing <= 1024)
-    program.cheapest(options, step)
 
 
 def _launch(program: Program, step: Pass, team: int, spacing: int) -> None:

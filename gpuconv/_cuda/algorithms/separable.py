@@ -2,16 +2,19 @@
 
 from typing import Any
 
+from gpuconv._core.algorithm import build_cheapest, require
 from gpuconv._core.geometry import Axis
 from gpuconv._core.lowering import empty_planes
 from gpuconv._core.problem import Operands, Problem
-from gpuconv._cuda.runtime.program import Program, require
+from gpuconv._cuda.runtime.program import Program
 
 from . import params, pool
+from .task import Task, one_way
 from .tile import tile
 
 _PIECE = 2048
 """Cells: enough to repay a team's merging, by estimate."""
+_PASSES = tile.ALGORITHM, pool.TEAMS, one_way(pool.record)
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -42,4 +45,7 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     for (part, views), by in zip(
         passes[:: -1 if problem.transposed else 1], (1, divisor), strict=True
     ):
-        program.cheapest((tile.record, pool.record_teams, pool.record), part.but(divisor=by), views)
+        build_cheapest(_PASSES, Task(program, part.but(divisor=by), views))
+
+
+ALGORITHM = one_way(record)

@@ -4,7 +4,7 @@ from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.lowering import empty_planes
 from gpuconv._core.problem import SUM_ROWS
-from gpuconv._cuda.model import SIMPLE_THREADS
+from gpuconv._cuda.model import SIMPLE_THREADS, Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
@@ -24,6 +24,15 @@ def partial_sums(
     return partial
 
 
+def _rows(slices: int) -> int:
+    return SUM_ROWS if slices > SUM_ROWS else 1  # Up to SUM_ROWS slices, one row adds the same.
+
+
+def sum_seconds(card: Card, cells: int, slices: int, sums: DType) -> float:
+    each, nbytes = ceil_div(slices, _rows(slices)), cells * (slices + 1) * sums.itemsize
+    return card.simple_seconds(cells * _rows(slices), 50 + 4 * each, each / 8, nbytes)
+
+
 def record_sum(
     program: Program,
     partial: Tensor,
@@ -33,9 +42,7 @@ def record_sum(
     relu: bool = False,
     mend: bool = False,
 ) -> None:
-    rows = SUM_ROWS if slices > SUM_ROWS else 1  # Up to SUM_ROWS slices, one row adds the same.
-    nbytes = result.size * (slices * partial.dtype.itemsize + result.dtype.itemsize)
-    each = ceil_div(slices, rows)
+    rows = _rows(slices)
     program.launch(
         "sum",
         {
@@ -48,6 +55,6 @@ def record_sum(
         blocks=ceil_div(result.size * rows, SIMPLE_THREADS),
         threads=SIMPLE_THREADS,
         shared_bytes=SIMPLE_THREADS * partial.dtype.itemsize,
-        seconds=program.card.simple_seconds(result.size * rows, 50 + 4 * each, each / 8, nbytes),
+        seconds=sum_seconds(program.card, result.size, slices, partial.dtype),
         extent=slices * result.size,
     )

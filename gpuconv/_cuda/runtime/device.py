@@ -75,6 +75,9 @@ class Runtime:
     def capturing(self) -> bool:
         return bool(self.cupy.cuda.get_current_stream().is_capturing())
 
+    def synchronise(self) -> None:
+        self.cupy.cuda.get_current_stream().synchronize()
+
     def scratch(self, nbytes: int) -> Any:
         """Memory from CuPy's pool, which may reuse it on this stream once it is dropped."""
         memory = self.cupy.empty(nbytes, np.uint8).data

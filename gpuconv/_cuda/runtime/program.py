@@ -1,43 +1,35 @@
 """A call's launches, recorded once on tensors and replayed on pointers.
 
-Algorithms are functions that append to a `Program`. Each launch carries a modelled time, so
-recording an algorithm is also how its cost is found: there is no second description to keep true.
+Building a GPU algorithm is recording it into a `Program`. Steps that depend only on the weight are
+marked, so that a prepared operator runs them once.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from copy import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuconv._core.algorithm import require
+from gpuconv._core.constants import already_derived, derived, is_constant
 from gpuconv._core.dtypes import INT64, Array, DType
 from gpuconv._core.geometry import round_up
-from gpuconv._core.problem import Operands, Problem, Shape
+from gpuconv._core.problem import Shape
 from gpuconv._cuda.model import LAUNCH_SECONDS, Card
 
 from .compiler import Kernel
 from .device import Runtime
 from .tensor import Tensor
 
-WORKSPACE = -1
-"""The slot of a program's scratch memory: the last pointer."""
+WORKSPACE, DERIVED = -1, -2
+"""The slots of a program's scratch, and of what it derives from the weight alone."""
 
 INT32 = np.dtype(np.int32)
 _PARAMETER_BYTES = 4096
 _NARROW = 2**30
 """Numbers below this leave 32-bit indices room for a tile's overhang."""
-
-
-class Unsupported(Exception):
-    """An algorithm cannot run a problem."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise Unsupported
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,12 @@ class Launch(NamedTuple):
     tensors: tuple[Tensor | None, ...]
     params: Array
     seconds: float
+    derives: bool = False
+    """Whether it depends only on the weight."""
+
+    @property
+    def identity(self) -> Hashable:
+        return self.kernel, self.blocks, self.tensors, self.params.tobytes()
 
 
 class ArrayStep(NamedTuple):
@@ -61,21 +59,33 @@ class ArrayStep(NamedTuple):
     function: Callable[..., None]
     tensors: tuple[Tensor | None, ...]
     seconds: float
+    derives: bool = False
+
+    @property
+    def identity(self) -> Hashable:
+        return self.function, self.tensors
 
 
-Record = Callable[["Program", Problem, Operands[Any]], None]
-"""An algorithm. It raises `Unsupported`, judging by the problem and the card, or records."""
+Replay = Callable[[Sequence[Any]], None]
+"""Takes one CuPy array for each slot."""
 
 
 class Program:
     def __init__(self, card: Card) -> None:
         self.card = card
         self.steps: list[Launch | ArrayStep] = []
-        self.workspace = 0
-        """Bytes of scratch."""
+        self.nbytes = {WORKSPACE: 0, DERIVED: 0}
+        self.weight_slot: int | None = None
         self.extent = 0
         """The largest position that a window of the problem reaches, which indices must hold."""
         self._flag: Tensor | None = None
+        self._deriving = False
+
+    def blank(self) -> "Program":
+        """A program with no steps, in which to try some out."""
+        trial = Program(self.card)
+        trial.extent = self.extent
+        return trial
 
     @property
     def launches(self) -> list[Launch]:
@@ -86,9 +96,21 @@ class Program:
         return sum(step.seconds for step in self.steps)
 
     def empty(self, shape: Shape, dtype: DType) -> Tensor:
-        tensor = Tensor.dense(WORKSPACE, shape, dtype, self.workspace)
-        self.workspace += round_up(prod(shape) * dtype.itemsize, 256)
+        slot = DERIVED if self._deriving else WORKSPACE
+        tensor = Tensor.dense(slot, shape, dtype, self.nbytes[slot])
+        self.nbytes[slot] += round_up(prod(shape) * dtype.itemsize, 256)
         return tensor
+
+    @contextmanager
+    def derived_from(self, tensor: Tensor) -> Iterator[None]:
+        """Steps recorded inside read only `tensor`, and write only scratch that is made inside.
+
+        If it is the weight, or was derived from it, a prepared operator runs them once.
+        """
+        outer = self._deriving
+        self._deriving = tensor.slot in (self.weight_slot, DERIVED) and self._flag is None
+        yield
+        self._deriving = outer
 
     @contextmanager
     def only_if(self, flag: Tensor) -> Iterator[None]:
@@ -134,43 +156,56 @@ class Program:
             f"sm_{self.card.arch}{'a' if hopper else ''}",
             contract,
         )
-        self.steps.append(Launch(kernel, blocks, (self._flag, *tensors), packed, seconds))
+        arguments = self._flag, *tensors
+        self.steps.append(Launch(kernel, blocks, arguments, packed, seconds, self._deriving))
 
     def call(
         self, function: Callable[..., None], tensors: Sequence[Tensor | None], seconds: float
     ) -> None:
         """Record ``function(runtime, *arrays)``, where the arrays are the tensors."""
-        self.steps.append(ArrayStep(function, tuple(tensors), seconds))
+        self.steps.append(ArrayStep(function, tuple(tensors), seconds, self._deriving))
 
-    def cheapest(self, options: Iterable[Callable[..., None]], *args: Any) -> None:
-        """Record whichever ``option(program, *args)`` is modelled to be the fastest."""
-        trials = []
-        for record in options:
-            trial = copy(self)
-            trial.steps = self.steps.copy()
-            with suppress(Unsupported):
-                record(trial, *args)
-                trials.append(trial)
-        require(trials)
-        vars(self).update(vars(min(trials, key=lambda trial: trial.seconds)))
+    def bind(self, gpu: Runtime) -> Replay:
+        """Load the kernels on the current device."""
+        every = [_bind_step(step, gpu) for step in self.steps]
+        once = [bound for bound, step in zip(every, self.steps, strict=True) if step.derives]
+        rest = [bound for bound in every if bound not in once]
+        # A frozenset remembers its hash.
+        identity = frozenset(enumerate(step.identity for step in self.steps if step.derives))
+        workspace, kept, slot = self.nbytes[WORKSPACE], self.nbytes[DERIVED], self.weight_slot
 
-    def bind(self, gpu: Runtime) -> Callable[[Sequence[Any]], None]:
-        """Load the kernels on the current device. The result takes one CuPy array for each slot."""
-        steps = [_bind_step(step, gpu) for step in self.steps]
-        workspace, allocate = self.workspace, gpu.scratch
-
-        def replay(arrays: Sequence[Any]) -> None:
-            memory = [array.data for array in arrays]
-            if workspace:
-                memory.append(allocate(workspace))
+        def run(steps: list[_Bound], arrays: Sequence[Any], *scratch: Any) -> None:
+            memory = [*[array.data for array in arrays], *scratch]
             pointers = [block.ptr for block in memory]
             for step in steps:
                 step(memory, pointers)
 
+        def derive(arrays: Sequence[Any]) -> Any:
+            block = gpu.scratch(kept)
+            run(once, arrays, block, block)
+            gpu.synchronise()  # Later calls may come on any stream.
+            return block
+
+        def replay(arrays: Sequence[Any]) -> None:
+            if once and slot is not None and is_constant(weight := arrays[slot]):
+                block = already_derived(weight, identity)
+                if block is None and not gpu.capturing():
+                    block = derived(weight, identity, lambda: derive(arrays))
+                if block is not None:
+                    return run(rest, arrays, block, gpu.scratch(workspace) if workspace else block)
+            if workspace or kept:
+                block = gpu.scratch(kept + workspace)
+                return run(every, arrays, block, block + kept)
+            return run(every, arrays)
+
         return replay
 
 
-def _bind_step(step: Launch | ArrayStep, gpu: Runtime) -> Callable[[Any, list[int]], None]:
+_Bound = Callable[[list[Any], list[int]], None]
+"""A step that takes each slot's memory, and the same as addresses."""
+
+
+def _bind_step(step: Launch | ArrayStep, gpu: Runtime) -> _Bound:
     if isinstance(step, ArrayStep):
 
         def call(memory: Any, _: list[int]) -> None:

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from gpuconv._core.algorithm import require
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_half
 from gpuconv._core.problem import Problem
 from gpuconv._cuda.model import EFFICIENCY, Card
-from gpuconv._cuda.runtime.program import require
 
 
 class Shape(NamedTuple):

@@ -22,6 +22,7 @@ class Form(NamedTuple):
     """Whether the loader reads along channels. Otherwise it reads along samples and filters."""
     view: Callable[[Operands[Any]], Flow]
     """From the operands of the original problem."""
+    label: str = ""
 
 
 def forms(problem: Problem, operands: Operands[Any]) -> Iterator[Form]:
@@ -61,12 +62,15 @@ def _pointwise_forms(problem: Problem) -> Iterator[Form]:
     if problem.kind == "grad_weight":  # Pixels become channels, and samples taps.
         axes = (Axis(batch, batch, out=1),)
         yield Form(
-            plain.but(axes=axes, batch=problem.channels, channels=pixels), True, summing_pixels
+            plain.but(axes=axes, batch=problem.channels, channels=pixels),
+            True,
+            summing_pixels,
+            "pixels,",
         )
     elif problem.groups == 1:  # Pixels become samples, and samples groups that share the weight.
         if problem.transposed:
             plain = plain.but(channels=problem.filters, filters=problem.channels)
-        yield Form(plain.but(batch=pixels, groups=batch), False, by_sample)
+        yield Form(plain.but(batch=pixels, groups=batch), False, by_sample, "pixels,")
 
 
 class Factor(NamedTuple):

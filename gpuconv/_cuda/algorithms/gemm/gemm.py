@@ -1,14 +1,15 @@
 """The implicit GEMM: ``gemm.cu``, with its packing passes before and any split sum after."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from math import prod
-from typing import Any
+from typing import NamedTuple
 
-from gpuconv._core.problem import Operands, Problem
+from gpuconv._core.algorithm import Algorithm, Offer, build_cheapest, require
+from gpuconv._core.problem import Problem
 from gpuconv._cuda.algorithms import copy, params, slices
-from gpuconv._cuda.model import Card
-from gpuconv._cuda.runtime.program import INT32, Divisor, Program, Record, require
+from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
+from gpuconv._cuda.model import LAUNCH_SECONDS, Card
+from gpuconv._cuda.runtime.program import INT32, Divisor, Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
 from . import cores
@@ -18,72 +19,87 @@ from .plans import Plan, plans
 
 _MAX_PHASES = 100
 """Over all axes. This many just fit a launch's parameters."""
+_STANDBY_LAUNCHES = 3
+"""Behind a split core: two to pack and one to multiply."""
 
 
-def algorithm(choose_core: Callable[[Problem, Card], Core]) -> Record:
-    """The implicit GEMM on one kind of core."""
+class _Variant(NamedTuple):
+    form: Form
+    gather: bool
+    plan: Plan
 
-    def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+
+def _algorithm(choose_core: Callable[[Problem, Card], Core], mend: bool = False) -> GpuAlgorithm:
+    """The implicit GEMM on one kind of core. With `mend`, it replaces only the result's NaNs."""
+
+    def offers(task: Task, thorough: bool) -> list[Offer]:
+        program, problem, _ = task
         require(not problem.pooling and not problem.empty and problem.precision != "reproducible")
         phases = sum(min(axis.stride, axis.size) for axis in problem.axes)
         require(phases <= _MAX_PHASES or not problem.transposed)
+        found = sorted(_offers(task, choose_core(problem, program.card)), key=lambda o: o.seconds)
+        return found if thorough else found[:1]
+
+    def record(task: Task, variant: _Variant) -> None:
+        program, problem, _ = task
         core = choose_core(problem, program.card)
-        if not core.split:
-            _record_best(program, problem, operands, core)
-            return
-        # Packing marks the cells that TF32 parts cannot serve. If there are any, the FMA core
-        # works out again the outputs that they reach, and leaves the others as they are.
-        alarm = program.empty((1,), INT32)
-        copy.record(program, None, alarm)
-        _record_best(program, problem, operands, core, alarm=alarm)
-        with program.only_if(alarm):
-            _record_best(program, problem, operands, cores.fma(problem, program.card), mend=True)
+        gemm, alarm = _packed(task, core, variant.form, variant.gather)
+        _record(task, gemm, variant.form, variant.plan, mend)
+        if alarm:
+            # Packing marks the cells that TF32 parts cannot serve. If there are any, the FMA core
+            # works out again the outputs that they reach, and leaves the others as they are.
+            with program.only_if(alarm):
+                build_cheapest([_MENDING], task)
 
-    return record
+    return Algorithm(offers, record)
 
 
-def _record_best(
-    program: Program, problem: Problem, operands: Operands[Any], core: Core, **options: Any
-) -> None:
-    program.cheapest(
-        partial(
-            _record,
-            problem=problem,
-            operands=operands,
-            core=core,
-            form=form,
-            gather=gather,
-            **options,
-        )
-        for form in forms(problem, operands)
-        if form.terms_adjacent or core.name != "wgmma"
-        for gather in {False, core.name == "fma"}
-    )
+_MENDING = _algorithm(cores.fma, mend=True)
+ALGORITHMS = {
+    "gemm": _algorithm(cores.fma),
+    "mma": _algorithm(cores.mma),
+    "tf32x3": _algorithm(cores.tf32x3),
+    "wgmma": _algorithm(cores.wgmma),
+}
 
 
-def _record(
-    program: Program,
-    problem: Problem,
-    operands: Operands[Any],
-    core: Core,
-    form: Form,
-    gather: bool,
-    alarm: Tensor | None = None,
-    mend: bool = False,
-) -> None:
-    source, into, weight = form.view(operands)
-    adjacent = form.terms_adjacent
-    gemm = Gemm(
-        form.problem,
-        adjacent,
-        core,
-        factor(program, source, 2 if adjacent else 0, core, gather, alarm),
-        factor(program, weight, 2 if adjacent else 1, core, gather and not adjacent, alarm),
-    )
+def _offers(task: Task, core: Core) -> Iterator[Offer]:
+    program, problem, operands = task
     result, gradient = getattr(operands, problem.result), problem.kind == "grad_weight"
-    options = list(plans(gemm, result, gradient, program.card))
-    require(options)
-    plan = min(options, key=lambda plan: plan.seconds + plan.sum_seconds)
+    standby = _STANDBY_LAUNCHES * LAUNCH_SECONDS * core.split
+    for form in forms(problem, operands):
+        if core.name == "wgmma" and not form.terms_adjacent:
+            continue
+        for gather in (False, True) if core.name == "fma" else (False,):
+            packing = program.blank()
+            gemm, _ = _packed(task._replace(program=packing), core, form, gather)
+            if gather and not (gemm.source.gather or gemm.weight.gather):
+                continue
+            for plan in plans(gemm, result, gradient, program.card):
+                seconds = packing.seconds + plan.seconds + plan.sum_seconds + standby
+                label = form.label + "gathered," * gather + plan.label
+                yield Offer(seconds, label, _Variant(form, gather, plan))
+
+
+def _packed(task: Task, core: Core, form: Form, gather: bool) -> tuple[Gemm, Tensor | None]:
+    """Record any packing. For split factors, also give the flag that says if one did not fit."""
+    program, (source, _, weight) = task.program, form.view(task.operands)
+    adjacent, weight_alarm, alarm = form.terms_adjacent, None, None
+    with program.derived_from(weight):
+        if core.split:
+            copy.record(program, None, weight_alarm := program.empty((1,), INT32))
+        axis = 2 if adjacent else 1
+        weights = factor(program, weight, axis, core, gather and not adjacent, weight_alarm)
+    if core.split:
+        copy.record(program, weight_alarm, alarm := program.empty((1,), INT32))
+    sources = factor(program, source, 2 if adjacent else 0, core, gather, alarm)
+    return Gemm(form.problem, adjacent, core, sources, weights), alarm
+
+
+def _record(task: Task, gemm: Gemm, form: Form, plan: Plan, mend: bool) -> None:
+    program, problem, operands = task
+    into, adjacent = form.view(operands).result, form.terms_adjacent
+    result, gradient = getattr(operands, problem.result), problem.kind == "grad_weight"
     if plan.slices == 1:
         _launch(program, gemm, plan, into, operands.bias, problem.relu, mend)
         return

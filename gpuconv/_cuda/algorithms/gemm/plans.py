@@ -33,6 +33,12 @@ class Plan(NamedTuple):
     """Column blocks, phases along each axis, row blocks and groups."""
     slices: int
     slice_tiles: int
+    waves: float
+    """Of blocks, that the slices are meant to make."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.shape.rows}x{self.shape.columns},stages={self.stages},waves={self.waves}"
 
 
 def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Plan]:
@@ -64,8 +70,11 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
         ending = (8 * shape.rows * shape.columns + 300 * threads) / card.issue_rate
         exposed = max(0, 1.3 / ahead - clocks / LATENCY_CLOCKS)
         wave = card.multiprocessors * card.resident_blocks(threads, shape.registers, ring)
-        counts = (max(least, min(int(waves * wave) // prod(grid), tiles // 2)) for waves in _WAVES)
-        for slice_tiles in {ceil_div(tiles, count) for count in counts}:
+        slicings: dict[int, float] = {}
+        for waves in _WAVES:
+            count = max(least, min(int(waves * wave) // prod(grid), tiles // 2))
+            slicings.setdefault(ceil_div(tiles, count), waves)
+        for slice_tiles, waves in slicings.items():
             slices = ceil_div(tiles, slice_tiles)
             cell = sums if slices > 1 else result.dtype.itemsize
             results = max(shape[:2]) * (min(shape[:2]) * cell + 16) + 9 * shape.rows
@@ -83,7 +92,9 @@ def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Pla
                 nbytes=factor_cells * core.factor.itemsize + written,
             )
             summing = (slices > 1) * card.simple_seconds(result.size, 50 + 4 * slices, 1, written)
-            yield Plan(seconds, summing, shape, stages, shared, resident, grid, slices, slice_tiles)
+            yield Plan(
+                seconds, summing, shape, stages, shared, resident, grid, slices, slice_tiles, waves
+            )
 
 
 def _clocks_per_tile(gemm: Gemm, shape: Shape, card: Card) -> float:

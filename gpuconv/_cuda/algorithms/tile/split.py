@@ -1,34 +1,60 @@
 """Few results with long sums, cut so that they fill the card: ``split.cu``, or pooling teams."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
+from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.problem import Operands, Problem, swap, swap_operands
 from gpuconv._cuda.algorithms import params, pool, slices
-from gpuconv._cuda.runtime.program import Divisor, Program, Unsupported, require
+from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
+from gpuconv._cuda.runtime.program import Divisor, Program
 
 from .split_search import Search, Tiling
 from .staging import Access, with_two_axes
 
 
-def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
-    if problem.pooling:
-        pool.record_teams(program, problem, operands)
-        return
-    require(problem.precision != "reproducible" and not problem.empty)
-    problem, operands = with_two_axes(problem, operands)
-    # A convolution with more taps than outputs is a weight gradient on swapped geometry.
+def _as_gradient(task: Task) -> tuple[Problem, Operands[Any], bool]:
+    """The problem and its operands on two axes or more, and whether they have to be swapped.
+
+    A convolution with more taps than outputs is a weight gradient on swapped geometry.
+    """
+    problem, operands = with_two_axes(task.problem, task.operands)
     swapped = problem.kind == "conv" and max(16, problem.windows) <= problem.taps
     require(swapped or problem.kind == "grad_weight")
+    return problem, operands, swapped
+
+
+def _offers(task: Task, thorough: bool) -> Iterable[Offer]:
+    if task.problem.pooling:
+        return pool.TEAMS.offers(task, thorough)
+    require(task.problem.precision != "reproducible" and not task.problem.empty)
+    problem, operands, swapped = _as_gradient(task)
     gradient, views = (swap(problem), swap_operands(operands)) if swapped else (problem, operands)
-    search = Search(gradient, Access.of(views.x), Access.of(views.y), program.card)
-    if (best := search.best()) is None:
-        raise Unsupported
+    card, cells = task.program.card, views.weight.size
+    search = Search(gradient, Access.of(views.x), Access.of(views.y), card)
+    return [
+        Offer(
+            one.seconds + slices.sum_seconds(card, cells, one.slices, search.sums), one.label, one
+        )
+        for one in (search.tilings() if thorough else filter(None, [search.best()]))
+    ]
+
+
+def _record(task: Task, best: Any) -> None:
+    if task.problem.pooling:
+        pool.TEAMS.build(task, best)
+        return
+    program, (problem, operands, swapped) = task.program, _as_gradient(task)
+    gradient = swap(problem) if swapped else problem
     result = getattr(operands, problem.result)
     partial = slices.partial_sums(program, result, best.slices, problem.sum_dtype, False)
     views = operands._replace(**{problem.result: partial})
     _launch(program, gradient, swap_operands(views) if swapped else views, best)
     slices.record_sum(program, partial, best.slices, result, operands.bias, problem.relu)
+
+
+ALGORITHM: GpuAlgorithm = Algorithm(_offers, _record)
 
 
 def _launch(program: Program, problem: Problem, operands: Operands[Any], best: Tiling) -> None:

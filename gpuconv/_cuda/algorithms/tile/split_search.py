@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._core.problem import Problem
@@ -49,6 +50,15 @@ class Tiling(NamedTuple):
     """Blocks along filters, channels, groups and each axis of taps."""
     tiles: tuple[int, ...]
     slices: int
+
+    @property
+    def label(self) -> str:
+        patch, (planes, channels, _, _) = self.patch, self.source.layout.extent
+        return (
+            f"thread={patch.filters}x{patch.y.outputs}x{patch.x.outputs},"
+            f"block={planes}x{channels}x{self.gradient.layout.extent.channel}x"
+            f"{patch.y.tile}x{patch.x.tile}"
+        )
 
 
 @dataclass(frozen=True)
@@ -184,6 +194,6 @@ class Search:
         )
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _search(search: Search) -> Tiling | None:
     return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)

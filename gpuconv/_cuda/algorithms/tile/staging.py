@@ -130,7 +130,7 @@ class Staged(NamedTuple):
     """Those that are not the box's, for each that is."""
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 12)
 def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
     """Lay out a box whose readers are `step` cells apart along x."""
     size = access.itemsize

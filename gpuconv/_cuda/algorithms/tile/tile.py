@@ -1,18 +1,19 @@
 """Shared-memory tiles with a halo: ``tile.cu``."""
 
 from collections.abc import Iterator
-from functools import partial
 from math import prod
 from typing import Any
 
+from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.algorithms import params
-from gpuconv._cuda.algorithms.combine import Pass, record_passes
-from gpuconv._cuda.runtime.program import Divisor, Program, Unsupported, require
+from gpuconv._cuda.algorithms.combine import Pass, passes, record_passes
+from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
+from gpuconv._cuda.runtime.program import Divisor, Program
 
 from .staging import with_one_row, with_two_axes
-from .tile_search import Search
+from .tile_search import Search, Tiling
 
 # Where other arrangements than the plain one are worth a search. These are estimates.
 _THIN = 16
@@ -21,39 +22,64 @@ _LONG_WINDOW = 128
 _TAP_BLOCK = 1024
 
 
-def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
+def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
+    """Of two passes, the first takes its cheapest tiling and the offers differ in the second."""
+    program, problem, operands = task
     require(problem.kind != "grad_weight" and not problem.empty)
     require(all(params.real_size(a) == a.size for a in problem.axes) or not problem.transposed)
-    program.cheapest(
-        partial(record_passes, problem=part, operands=views, launch=partial(_launch, taps=taps))
-        for part, views, taps in _arrangements(*with_two_axes(problem, operands))
+    arrangements = _arrangements(*with_two_axes(problem, operands))
+    for name, (part, views, taps) in arrangements:
+        *first, last = (
+            Search.of(p, taps, program.card) for p in passes(Task(program, part, views))
+        )
+        earlier = [tiling for search in first if (tiling := search.best())]
+        if len(earlier) < len(first):
+            continue
+        for tiling in last.tilings() if thorough else filter(None, [last.best()]):
+            tilings = [*earlier, tiling]
+            seconds = sum(each.seconds for each in tilings)
+            yield Offer(seconds, name + tiling.label, (part, views, taps, tilings))
+
+
+def _record(task: Task, variant: tuple[Problem, Operands[Any], int, list[Tiling]]) -> None:
+    problem, operands, taps, tilings = variant
+    each = iter(tilings)
+    record_passes(
+        task.program,
+        problem,
+        operands,
+        lambda program, step: _launch(program, step, taps, next(each)),
     )
+
+
+ALGORITHM: GpuAlgorithm = Algorithm(_offers, _record)
 
 
 def _arrangements(
     problem: Problem, operands: Operands[Any]
-) -> Iterator[tuple[Problem, Operands[Any], int]]:
-    """Choices of the tile's two axes, and of the taps along x that are staged at a time."""
+) -> Iterator[tuple[str, tuple[Problem, Operands[Any], int]]]:
+    """Named choices of the tile's two axes, and of the taps along x that are staged at a time."""
     *_, y, x = problem.axes
-    yield problem, operands, x.taps
+    yield "", (problem, operands, x.taps)
     if problem.rank > 2 and x.taps == 1 and x.size < _THIN and not operands.indices:
         order = 0, 1, 2, problem.rank + 2, *range(3, problem.rank + 2)  # One tap has no order.
         moved = operands._replace(bias=None).map(lambda tensor: tensor.transpose(*order))
-        yield problem.but(axes=(x, *problem.axes[:-1])), moved._replace(bias=operands.bias), y.taps
+        turned = problem.but(axes=(x, *problem.axes[:-1]))
+        yield "turned,", (turned, moved._replace(bias=operands.bias), y.taps)
     if y.span * x.span > _LARGE_WINDOW or max(y.span, x.span) > _LONG_WINDOW:
         if y.taps > 1:  # Stage one row of taps at a time.
             problem, operands = with_one_row(problem, operands)
-            yield problem, operands, x.taps
+            yield "by-row,", (problem, operands, x.taps)
         up = x.stride if problem.transposed else 1
         blocks = (round_up(_TAP_BLOCK, up), up) if x.dilation > 1 else (round_up(_TAP_BLOCK, up),)
-        yield from ((problem, operands, n) for n in blocks if n < x.taps and not problem.pooling)
+        for taps in blocks:
+            if taps < x.taps and not problem.pooling:
+                yield f"taps={taps},", (problem, operands, taps)
 
 
-def _launch(program: Program, step: Pass, taps: int) -> None:
+def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
     search, problem = Search.of(step, taps, program.card), step.problem
     tap_blocks = ceil_div(problem.axes[-1].taps, taps)
-    if (best := search.best()) is None:
-        raise Unsupported
     patch = best.patch
     program.launch(
         "tile",

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import product
 from math import gcd, prod
 from typing import NamedTuple
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import DType, is_whole
 from gpuconv._core.geometry import Axis, ceil_div, round_up
 from gpuconv._cuda.algorithms import params
@@ -59,6 +59,15 @@ class Tiling(NamedTuple):
     shared_bytes: int
     grid: tuple[int, ...]
     """Filter blocks, near plane blocks, tiles along each axis, and far plane blocks."""
+
+    @property
+    def label(self) -> str:
+        patch, (planes, channels, _, _) = self.patch, self.source.layout.extent
+        return (
+            f"thread={patch.filters}x{patch.y.outputs}x{patch.x.outputs},"
+            f"block={planes}x{channels}x{self.result.layout.extent.channel}x"
+            f"{patch.y.tile}x{patch.x.tile}"
+        )
 
 
 @dataclass(frozen=True)
@@ -256,7 +265,7 @@ class Search:
         return Tiling(seconds, patch, *staged, run_copy, threads, resident, shared, grid)
 
 
-@lru_cache(maxsize=1024)
+@cached
 def _search(search: Search) -> Tiling | None:
     return min(search.tilings(), key=lambda tiling: tiling.seconds, default=None)
 
