@@ -49,7 +49,7 @@ class Axis(NamedTuple):
     overhang: int = 0
     """Positions by which ceil mode's last window passes the end of the padded input."""
     mode: PaddingMode = "zeros"
-    """What the padding holds."""
+    """What the padding holds. Pooling takes all but ``"zeros"`` as cells like any other."""
 
     @property
     def span(self) -> int:
@@ -94,7 +94,7 @@ class Axis(NamedTuple):
 
     def with_mode(self, mode: PaddingMode) -> Self:
         """An axis with no padding keeps ``"zeros"``, which spares it the padding map."""
-        return self._replace(mode=mode if self.padded else "zeros")
+        return self._replace(mode=mode if self.before > 0 or self.end > self.size else "zeros")
 
     def positions(self, tap: int) -> range:
         """Where one tap lands, for each output."""
@@ -145,8 +145,10 @@ class Axis(NamedTuple):
         return [self.phase(remainder) for remainder in remainders if remainder < self.size]
 
     def counted(self, include_padding: bool) -> range:
-        """The positions that count in an average: the real cells, or all of the padded input."""
-        return range(-self.before, self.end) if include_padding else range(self.real_end)
+        """The positions that count in an average. Padding that stands for real cells does."""
+        if include_padding or self.mode != "zeros":
+            return range(-self.before, self.end)
+        return range(self.real_end)
 
     def counts(self, include_padding: bool, outputs: range | None = None) -> NDArray[np.int64]:
         """How many taps of each window land on `counted` positions."""

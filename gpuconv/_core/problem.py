@@ -81,6 +81,8 @@ class Problem:
     """Whether to conjugate the factor that is not `y`, as the gradients do."""
     count_include_pad: bool = True
     divisor: int | None = None
+    minimum: bool = False
+    """Whether a ``"max_pool"`` keeps the smallest cell instead. NaN and ties are as before."""
 
     def but(self, **changes: Any) -> "Problem":
         """A copy with some fields changed. Operand names change that operand's dtype."""
