@@ -6,27 +6,34 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise, product
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.array.utils import meta_from_array
 from dask.base import tokenize
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from gpuconv._core.dtypes import DType
-from gpuconv._core.geometry import Axis, PaddingMode, as_slice
-from gpuconv._core.problem import Pairs, Problem, Shape
+from gpuconv._core.geometry import Axis, as_slice
+from gpuconv._core.problem import Shape
 from gpuconv._filters.devices import device_of, module_of
 
-from ._halos import Block, Piece, blocks
+from ._halos import Block, Piece, blocks, output_ranges, thickened
+from ._operands import plain_chunk
 
 Index = tuple[slice, ...]
 Key = tuple[Any, ...]
+Task = Callable[[Sequence[Block]], Callable[..., Any]]
+"""From a block's place along each axis to the function that computes it from its input."""
 
 
 def _cut(indices: Sequence[Index], chunk: Any) -> tuple[Any, ...]:
     """Copies, so that halos neither keep their chunk in memory nor take it to another worker."""
-    return tuple(chunk[index].copy() for index in indices)
+    array = plain_chunk(chunk)
+    return tuple(array[index].copy() for index in indices)
 
 
 class _Halos:
@@ -65,70 +72,96 @@ def _compute(
     sources: Sequence[Any],
     *parameters: Any,
 ) -> Any:
-    """Join the pieces, which have these lengths along each axis, and run the core on the block."""
-    pieces = [source[index] for source, index in zip(sources, indices, strict=True)]
+    """Join the pieces, which have these lengths along each axis, and compute the block."""
+    pieces = [
+        source[index] if isinstance(index, int) else plain_chunk(source)[(*index, ...)]
+        for source, index in zip(sources, indices, strict=True)
+    ]
     block = pieces[0]
     shape = tuple(map(sum, lengths))
     if block.shape != shape:
         spans = ([slice(*p) for p in pairwise(accumulate(each, initial=0))] for each in lengths)
+        dtype = np.result_type(*{piece.dtype for piece in pieces})  # Dask lets chunks differ.
         with device_of(block):
-            block = module_of(block).empty(shape, block.dtype)
+            block = module_of(block).empty(shape, dtype)
             for place, piece in zip(product(*spans), pieces, strict=True):
                 block[place] = piece
     return function(block, *parameters)
 
 
-class Grid:
-    """The blocks of one call's result along each axis of the Dask array `x`."""
+def _map_blocks(
+    name: str, x: Any, grid: Sequence[Sequence[Block]], task: Task, parameters: Sequence[Any] = ()
+) -> HighLevelGraph:
+    halos = _Halos(x, f"halo-{name}")
+    keys = [key for parameter in parameters for key in flatten(parameter.__dask_keys__())]
+    layer: dict[Any, Any] = {}
+    for numbered in product(*map(enumerate, grid)):
+        position, block = [number for number, _ in numbered], [along for _, along in numbered]
+        pieces = product(*(along.pieces for along in block))
+        sources, indices = zip(*map(halos.locate, pieces), strict=True)
+        lengths = [tuple(piece.length for piece in along.pieces) for along in block]
+        compute = partial(_compute, task(block), lengths, indices)
+        layer[name, *position] = compute, list(sources), *keys
+    layer |= halos.tasks()
+    return HighLevelGraph.from_collections(name, layer, dependencies=[x, *parameters])
 
-    def __init__(self, x: Any, problem: Problem, channels_last: bool) -> None:
-        self._x, self._problem = x, problem
-        last = int(channels_last and x.ndim > problem.rank)
-        self.spatial = slice(x.ndim - last - problem.rank, x.ndim - last)
-        self.channel = x.ndim - 1 if last else self.spatial.start - 1
-        """Negative for a bare image."""
 
-        axes = [Axis(size, 1, out=size) for size in x.shape]
-        modes: list[PaddingMode] = ["zeros"] * x.ndim
-        axes[self.spatial] = problem.axes
-        modes[self.spatial] = [problem.padding_mode] * problem.rank
-        if self.channel >= 0:
-            width = max(problem.channels, 1)
-            axes[self.channel] = Axis(x.shape[self.channel], width, width, out=problem.groups)
-        self._blocks = [blocks(*each) for each in zip(axes, x.chunks, modes, strict=True)]
+def _rechunked(x: Any, chunks: tuple[Shape, ...]) -> Any:
+    """Dask's `rechunk` would not check the chunks that it joins, and splits in twice the tasks."""
+    if chunks == x.chunks:
+        return x
+    cellwise = [Axis(size, 1, out=size) for size in x.shape]
+    grid = [
+        blocks(axis, old, output_ranges(axis, new))
+        for axis, old, new in zip(cellwise, x.chunks, chunks, strict=True)
+    ]
+    name = f"rechunk-{tokenize(x, chunks)}"
+    sizes = tuple(tuple(len(block.outputs) for block in along) for along in grid)
+    return da.Array(
+        _map_blocks(name, x, grid, lambda _: itemgetter(...)), name, sizes, meta=x._meta
+    )
 
-    def padding(self, block: Sequence[Block]) -> Pairs:
-        return tuple(along.padding for along in block[self.spatial])
 
-    def meta(self, dtype: DType) -> Any:
-        return meta_from_array(self._x, dtype=dtype)
+def map_windows(
+    name: str,
+    x: Any,
+    axes: Sequence[Axis],
+    task: Task,
+    dtypes: Sequence[DType],
+    parameters: Sequence[Any] = (),
+    widths: Sequence[int] | None = None,
+) -> Any:
+    """The lazy result of windows that slide along each axis of `x`.
 
-    def map(
-        self,
-        label: str,
-        task: Callable[[Sequence[Block]], Callable[..., Any]],
-        options: object,
-        parameters: Sequence[Any] = (),
-    ) -> Any:
-        """The array whose chunks are ``task(block)(input, *parameters)``.
+    Each output goes with the chunk of `x` that holds its window's centre.
 
-        `options` is whatever else decides the result. Each parameter has one chunk.
-        """
-        x, token = self._x, tokenize(label, self._x, self._problem, options, *parameters)
-        name, halos = f"{label}-{token}", _Halos(x, f"halo-{token}")
-        keys = [(parameter.name, *[0] * parameter.ndim) for parameter in parameters]
-        layer: dict[Any, Any] = {}
-        for numbered in product(*map(enumerate, self._blocks)):
-            position, block = zip(*numbered, strict=True)
-            pieces = product(*(along.pieces for along in block))
-            sources, indices = zip(*map(halos.locate, pieces), strict=True)
-            lengths = [tuple(piece.length for piece in along.pieces) for along in block]
-            compute = partial(_compute, task(block), lengths, indices)
-            layer[name, *position] = compute, list(sources), *keys
-        layer |= halos.tasks()
+    Parameters
+    ----------
+    name
+        Stands for everything that decides the result.
+    task
+        Its functions take a block's input, and the `parameters`, each of which has one chunk.
+    dtypes
+        One for each result. With several, the functions and this one return tuples.
+    widths
+        How many cells of the result one output is, along each axis; 1 by default.
+    """
 
-        chunks = [tuple(len(block.outputs) for block in along) for along in self._blocks]
-        if self.channel >= 0:
-            chunks[self.channel] = tuple(n * self._problem.filters for n in chunks[self.channel])
-        graph = HighLevelGraph.from_collections(name, layer, dependencies=[x, *parameters])
-        return da.Array(graph, name, tuple(chunks), meta=self.meta(self._problem.dtype))
+    def ranges(chunks: Sequence[Shape]) -> list[list[range]]:
+        return [output_ranges(*each) for each in zip(axes, chunks, strict=True)]
+
+    def sizes(outputs: list[list[range]]) -> tuple[Shape, ...]:
+        pairs = zip(outputs, widths or [1] * x.ndim, strict=True)
+        return tuple(tuple(len(run) * width for run in along) for along, width in pairs)
+
+    source = _rechunked(x, tuple(map(thickened, axes, x.chunks)))
+    outputs = ranges(source.chunks)
+    grid = list(map(blocks, axes, source.chunks, outputs))
+    metas = [meta_from_array(x, dtype=dtype) for dtype in dtypes]
+    graph = _map_blocks(name, source, grid, task, parameters)
+    results = [da.Array(graph, name, sizes(outputs), meta=metas[0])]
+    if len(metas) > 1:
+        results = [results[0].map_blocks(itemgetter(i), meta=meta) for i, meta in enumerate(metas)]
+    if source is not x:
+        results = [_rechunked(each, sizes(ranges(x.chunks))) for each in results]
+    return tuple(results) if len(metas) > 1 else results[0]

@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from gpuconv._core.geometry import Axis, PaddingMode, ceil_div, sources
+from gpuconv._core.problem import Shape
 
 
 class Piece(NamedTuple):
@@ -33,24 +34,45 @@ class Block(NamedTuple):
     """The position of the first piece in the whole axis."""
 
 
-def blocks(axis: Axis, chunks: Sequence[int], mode: PaddingMode = "zeros") -> list[Block]:
-    """One block for each chunk that holds the centre of a window."""
-    edges = list(accumulate(chunks, initial=0))
+def thickened(axis: Axis, chunks: Shape) -> Shape:
+    """The chunks, joined until they are as thick as a halo if that at least halves their number.
+
+    Otherwise each of n chunks under a window would be copied into n blocks.
+    """
+    halo = (axis.span - axis.stride) // 2
+    if halo < 2:
+        return chunks
+    joined = [0]
+    for size in chunks:
+        if joined[-1] >= halo:
+            joined.append(0)
+        joined[-1] += size
+    return tuple(joined) if 2 * len(joined) <= len(chunks) else chunks
+
+
+def output_ranges(axis: Axis, chunks: Shape) -> list[range]:
+    """The outputs whose windows have their centre in each chunk, where there are any."""
     centre = (axis.span - 1) // 2 - axis.before
-    firsts = (ceil_div(edge - centre, axis.stride) for edge in edges[1:-1])
+    firsts = (ceil_div(edge - centre, axis.stride) for edge in accumulate(chunks[:-1]))
     cuts = [0, *sorted({first for first in firsts if 0 < first < axis.out}), axis.out]
-    return [_block(axis, range(*pair), edges, mode) for pair in pairwise(cuts)]
+    return [range(*pair) for pair in pairwise(cuts)]
 
 
-def _block(axis: Axis, outputs: range, edges: list[int], mode: PaddingMode) -> Block:
+def blocks(axis: Axis, chunks: Shape, outputs: Sequence[range]) -> list[Block]:
+    edges = list(accumulate(chunks, initial=0))
+    return [_block(axis, run, edges) for run in outputs]
+
+
+def _block(axis: Axis, outputs: range, edges: list[int]) -> Block:
     part = axis.part(outputs)
     first, end = part.reach.start, part.end
     start, stop = (min(max(edge, first), end) for edge in (0, axis.size))
     real = list(_real(range(start, stop), edges))
-    if mode == "zeros":
+    if axis.mode == "zeros":
         # A block of nothing but padding still takes its dtype and its device from a chunk.
         return Block(outputs, real or [Piece(0, range(0), 0)], (start - first, end - stop), start)
-    before, after = (_copied(side, edges, mode) for side in (range(first, start), range(stop, end)))
+    sides = range(first, start), range(stop, end)
+    before, after = (_copied(side, edges, axis.mode) for side in sides)
     return Block(outputs, [*before, *real, *after], (0, 0), first)
 
 

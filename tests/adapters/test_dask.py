@@ -171,6 +171,71 @@ def test_names_follow_the_arguments_and_weights_are_taken_at_the_call():
     assert_same(first.compute(), gpuconv.conv1d(np.arange(8.0), [1, 2]))
 
 
+def test_a_call_keeps_the_arguments_that_it_was_given():
+    x = np.arange(12.0)
+    size, stride, pair, dilation = [2], np.array([2]), [1, 0], np.array(1)
+    options = {"stride": stride, "padding": [pair], "dilation": dilation}
+
+    def calls(module, x):
+        pools = (getattr(module, name)(x, size, **options) for name in ("avg_pool", "max_pool"))
+        return *pools, module.conv1d(x, size, **options)
+
+    expected, pending = calls(gpuconv, x), calls(lazy, da.from_array(x, 5))
+    size[0], stride[0], pair[0], dilation[...] = 3, 1, 0, 2
+    for actual, whole in zip(da.compute(*pending), expected, strict=True):
+        assert_same(actual, whole)
+
+
+def reader(chunks, size):
+    """An array whose `meta` says nothing of what its chunks turn out to be."""
+    sizes = ((size,) * len(chunks),)
+    return da.map_blocks(lambda block_id: chunks[block_id[0]], chunks=sizes, meta=np.empty(0))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: lazy.conv1d(x, [1, 1, 1], padding=1),
+        lambda x: lazy.conv1d(x, [1, 1, 1], padding=1)[:5],
+        lambda x: lazy.max_pool1d(x, 5),
+        lambda x: lazy.avg_pool1d(x, 25, 1),
+        lambda x: lazy.conv1d(da.ones(40, chunks=9), x),
+    ],
+    ids=["joined with halos", "only as a halo", "alone", "among thin chunks", "as the weight"],
+)
+def test_a_masked_chunk_is_refused_when_it_shows_and_the_cure_works(call):
+    chunks = [np.ones(5)] * 6
+    chunks[1] = np.ma.masked_equal([-9999.0, 1, 1, 1, 1], -9999)
+    x = reader(chunks, 5)
+    with pytest.raises(TypeError, match=r"masked chunks.*dask\.array\.ma\.filled\(x, 0\)"):
+        call(x).compute(scheduler="sync")
+    expected = call(da.from_array(np.ma.concatenate(chunks).filled(0), 5))
+    assert_same(call(da.ma.filled(x, 0)).compute(), expected.compute())
+
+
+def test_a_halo_keeps_its_digits_beside_a_chunk_of_a_narrower_dtype():
+    x = reader([np.array([1, 2]), np.array([0.5, 0.25])], 2)
+    assert lazy.conv1d(x, [1, 1]).compute().tolist() == [3, 2.5, 0.75]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_window_over_many_thin_chunks_reads_each_a_few_times(mode):
+    x, weight = noise(0, (400, 3)), noise(1, (201, 1))
+    chunks = da.from_array(x, (1, 3))
+    options = {"padding": "same", "padding_mode": mode, "precision": "reproducible"}
+    y = lazy.conv2d(chunks, weight, **options)
+    assert y.chunks == chunks.chunks
+    assert sum(map(len, y.dask.get_all_dependencies().values())) < 3 * chunks.npartitions
+    assert assert_agrees("conv2d", x, chunks, weight, **options)
+
+
+def test_indices_over_many_thin_chunks():
+    x = noise(0, (2, 90, 30))
+    assert assert_agrees(
+        "max_pool2d", x, da.from_array(x, (1, 3, 7)), (40, 2), 3, return_indices=True
+    )
+
+
 def test_weights_may_be_lazy_too():
     x, weight, bias = (whole_numbers(0, s, "f4") for s in [(4, 9), (6, 2, 3), (6,)])
     y = lazy.conv(*(da.from_array(array, 2) for array in (x, weight, bias)), groups=2)

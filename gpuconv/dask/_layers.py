@@ -1,0 +1,243 @@
+"""The lazy forms of the core's convolution and pooling."""
+
+# mypy: allow-untyped-calls
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, Unpack, get_args
+
+import dask.array as da
+import numpy as np
+from dask.base import tokenize
+
+import gpuconv
+from gpuconv._api.arguments import Common, DeviceName, Padding, PerAxis, one_of
+from gpuconv._api.arrays import adopt
+from gpuconv._api.ranks import ranked
+from gpuconv._core.geometry import Axis, PaddingMode
+from gpuconv._core.problem import Pairs, Shape
+from gpuconv._filters.devices import module_of, on_host
+
+from ._graph import Task, map_windows
+from ._halos import Block
+from ._operands import as_given, checked, plain_chunk, refuse_destination
+
+
+def _hollow(value: Any) -> Any:
+    """In place of a Dask array, a NumPy array of that shape and dtype that takes no memory."""
+    lazy = isinstance(value, da.Array)
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if lazy else value
+
+
+class _Call:
+    """A checked call of the core on all of a Dask array, and where its axes are in that array."""
+
+    def __init__(self, name: str, rank: int | None, x: Any, *filters: Any, **options: Any) -> None:
+        if options.pop("out", None) is not None:
+            raise refuse_destination("out")
+        self._name, self._x, self._options = name, x, as_given(options)
+        self._function = getattr(gpuconv, f"{name}{rank}d" if rank else name)
+        # The device is the workers' affair: a client may have no GPU.
+        one_of("device", options.get("device", "auto"), get_args(DeviceName))
+        anywhere = {**self._options, "device": "cpu", "algorithm": "auto"}
+        plan = gpuconv.explain(self._function, *map(_hollow, (x, *filters)), **anywhere)
+        self.problem = plan.problem
+
+        last = int(options.get("channels_last", False) and x.ndim > self.problem.rank)
+        self.spatial = slice(x.ndim - last - self.problem.rank, x.ndim - last)
+        self.channel = x.ndim - 1 if last else self.spatial.start - 1
+        """Negative for a bare image."""
+
+    def on_block(self, block: Sequence[Block]) -> Callable[..., Any]:
+        """The call for one block, which already holds any padding that is not zeros."""
+        padding: Pairs = tuple(along.padding for along in block[self.spatial])
+        options = {**self._options, "padding": padding}
+        options.pop("padding_mode", None)
+        return partial(self._function, **options)
+
+    def map(self, task: Task, filters: Sequence[Any] = ()) -> Any:
+        x, problem = self._x, self.problem
+        axes, widths = [Axis(size, 1, out=size) for size in x.shape], [1] * x.ndim
+        axes[self.spatial] = problem.axes
+        if self.channel >= 0:
+            group = max(problem.channels, 1)
+            axes[self.channel] = Axis(x.shape[self.channel], group, group, out=problem.groups)
+            widths[self.channel] = problem.filters
+        name = f"{self._name}-{tokenize(x, problem, self._options, *filters)}"
+        dtypes = [dtype for dtype in (problem.dtype, problem.dtypes.indices) if dtype is not None]
+        return map_windows(name, x, axes, task, dtypes, filters, widths)
+
+
+def _filters(x: Any, weight: Any, bias: Any) -> list[Any]:
+    """The weight and any bias: lazy, or on the host, from where the graph travels."""
+    if weight is None:
+        raise TypeError("weight is None; it must be an array")
+    arrays = adopt(("x", "weight", "bias"), [_hollow(value) for value in (x, weight, bias)])
+    return [
+        checked(name, value) if isinstance(value, da.Array) else on_host(array)
+        for name, value, array in zip(("weight", "bias"), (weight, bias), arrays[1:], strict=True)
+        if value is not None
+    ]
+
+
+def _one_chunk(array: Any) -> Any:
+    if isinstance(array, da.Array):
+        return array.map_blocks(plain_chunk, meta=array._meta).rechunk(-1)
+    return da.from_array(array, -1)  # This copies.
+
+
+def _convolve_groups(
+    function: Callable[..., Any], groups: range, filters: int, x: Any, *parameters: Any
+) -> Any:
+    own = slice(groups.start * filters, groups.stop * filters)
+    return function(x, *(parameter[own] for parameter in parameters), groups=len(groups))
+
+
+def _conv(
+    rank: int | None,
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    padding_mode: PaddingMode = "zeros",
+    activation: Literal["relu"] | None = None,
+    **common: Unpack[Common],
+) -> Any:
+    """Cross-correlate a Dask array with a bank of filters, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+        Chunked in any way. Chunks that split a group of channels are joined.
+    weight, bias : array
+        NumPy, CuPy or Dask arrays. Each must fit in a worker's memory.
+    stride, padding, dilation, groups, padding_mode, activation
+        As in `gpuconv.conv`.
+    channels_last, precision, device, algorithm
+        Likewise. They apply on the workers.
+
+    Returns
+    -------
+    dask.array.Array
+        Each output is in the chunk that holds the centre of its window.
+
+    Examples
+    --------
+    >>> y = conv1d(da.arange(6.0, chunks=2), [1, 10], padding="same", padding_mode="circular")
+    >>> y.chunks, y.compute()
+    (((2, 2, 2),), array([10., 21., 32., 43., 54.,  5.]))
+    """
+    filters = _filters(checked("x", x), weight, bias)
+    options: dict[str, Any] = {
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+    }
+    options |= {"padding_mode": padding_mode, "activation": activation, **common}
+    call = _Call("conv", rank, x, *filters, **options)
+    bare = filters[0].ndim == rank
+
+    def task(block: Sequence[Block]) -> Callable[..., Any]:
+        if bare:
+            return call.on_block(block)
+        own = block[call.channel].outputs
+        return partial(_convolve_groups, call.on_block(block), own, call.problem.filters)
+
+    return call.map(task, [_one_chunk(array) for array in filters])
+
+
+def _locate(function: Callable[..., Any], starts: Shape, sizes: Shape, axes: slice, x: Any) -> Any:
+    """Pool one block, and count its indices over the whole array's spatial `axes` instead."""
+    maxima, local = function(x)
+    indices, step = module_of(local).zeros_like(local), 1
+    for start, size, width in reversed(list(zip(starts, sizes, x.shape[axes], strict=True))):
+        indices += (local % width + start) * step
+        local, step = local // width, step * size
+    return maxima, indices
+
+
+def _pool(name: str, rank: int | None, x: Any, padding: Padding, options: dict[str, Any]) -> Any:
+    call = _Call(name, rank, checked("x", x), padding=padding, **options)
+
+    def with_indices(block: Sequence[Block]) -> Callable[..., Any]:
+        starts = tuple(along.start for along in block[call.spatial])
+        return partial(_locate, call.on_block(block), starts, x.shape[call.spatial], call.spatial)
+
+    return call.map(call.on_block if call.problem.dtypes.indices is None else with_indices)
+
+
+def _max_pool(
+    rank: int | None,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    **common: Unpack[Common],
+) -> Any:
+    """Keep the largest cell of each window of a Dask array, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+        Chunked in any way.
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices
+        As in `gpuconv.max_pool`. Indices count over the whole array's spatial axes.
+    channels_last, precision, device, algorithm
+        Likewise. They apply on the workers.
+
+    Examples
+    --------
+    >>> max_pool(da.from_array([3, 1, 4, 1, 5, 9], chunks=3), (2,)).compute()
+    array([3, 4, 9])
+    """
+    window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    options = {**window, "ceil_mode": ceil_mode, "return_indices": return_indices, **common}
+    return _pool("max_pool", rank, x, padding, options)
+
+
+def _avg_pool(
+    rank: int | None,
+    x: Any,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: PerAxis = 1,
+    **common: Unpack[Common],
+) -> Any:
+    """Average each window of a Dask array, lazily.
+
+    Parameters
+    ----------
+    x : dask.array.Array
+        Chunked in any way.
+    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
+        As in `gpuconv.avg_pool`.
+    channels_last, precision, device, algorithm
+        Likewise. They apply on the workers.
+
+    Examples
+    --------
+    >>> avg_pool(da.arange(6.0, chunks=3), (2,)).compute()
+    array([0.5, 2.5, 4.5])
+    """
+    window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    options = {**window, "ceil_mode": ceil_mode, **divisor, **common}
+    return _pool("avg_pool", rank, x, padding, options)
+
+
+conv, conv1d, conv2d, conv3d = ranked(_conv, None, 1, 2, 3)
+max_pool, max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool, None, 1, 2, 3)
+avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool, None, 1, 2, 3)
