@@ -39,6 +39,10 @@ from ._api.pooling import (
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    min_pool,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
 )
 from ._cuda.runtime.device import NoGpuError
 from ._plan.plan import Plan
@@ -81,5 +85,9 @@ __all__ = [
     "max_pool_grad1d",
     "max_pool_grad2d",
     "max_pool_grad3d",
+    "min_pool",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
     "output_size",
 ]

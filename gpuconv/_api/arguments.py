@@ -5,7 +5,7 @@ from typing import Any, Literal, SupportsIndex, TypedDict, TypeVar, get_args, ov
 
 import numpy as np
 
-from gpuconv._core.geometry import Axis, PaddingName
+from gpuconv._core.geometry import Axis, PaddingMode, PaddingName
 from gpuconv._core.problem import Pairs, Precision, Shape
 
 MAX_RANK = 6
@@ -14,6 +14,7 @@ LIMIT = 2**31
 
 PerAxis = SupportsIndex | Sequence[SupportsIndex]
 Padding = PaddingName | SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
+PaddingModes = PaddingMode | Sequence[PaddingMode]
 DeviceName = Literal["auto", "cpu", "cuda"]
 T = TypeVar("T")
 
@@ -125,6 +126,15 @@ def fit_axes(
                 f"padding {pair}; use more padding or a smaller window"
             )
     return axes, pairs
+
+
+def with_modes(axes: Sequence[Axis], padding_mode: Any) -> tuple[Axis, ...]:
+    """The axes with what their padding holds: one name for all, or one for each."""
+    modes = _entries("padding_mode", padding_mode, len(axes))
+    for number, (axis, mode) in enumerate(zip(axes, modes, strict=True)):
+        if one_of("padding_mode", mode, get_args(PaddingMode)) != "zeros" and not axis.size:
+            raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis: axis {number}")
+    return tuple(axis.with_mode(mode) for axis, mode in zip(axes, modes, strict=True))
 
 
 def transposed_axes(

@@ -2,10 +2,8 @@
 
 from typing import Any, Literal, Unpack
 
-from gpuconv._core.geometry import PaddingMode
-
 from . import describe
-from .arguments import Common, Padding, PerAxis
+from .arguments import Common, Padding, PaddingModes, PerAxis
 from .dispatch import Invocation
 from .operations import operations
 
@@ -22,7 +20,7 @@ def _conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: PaddingMode = "zeros",
+    padding_mode: PaddingModes = "zeros",
     activation: Literal["relu"] | None = None,
     **common: Unpack[Common],
 ) -> Invocation:
@@ -49,8 +47,9 @@ def _conv(
         values crop. Or ``"valid"``, ``"same"``, ``"full"`` or ``"causal"``.
     groups : int
         Channels and filters are cut into this many independent groups.
-    padding_mode : {"zeros", "reflect", "symmetric", "replicate", "circular"}
-        What the padding holds. ``"reflect"`` does not repeat the edge; ``"symmetric"`` does.
+    padding_mode : {"zeros", "reflect", "symmetric", "replicate", "circular"}, or a sequence
+        What the padding holds, along every axis or along each. ``"reflect"`` does not repeat the
+        edge; ``"symmetric"`` does.
     activation : {None, "relu"}
         Applied after the bias. ReLU keeps NaN.
     channels_last : bool, default False

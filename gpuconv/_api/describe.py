@@ -1,11 +1,11 @@
 """The checks of each operation: shapes and arguments in, a `Call` out."""
 
 from math import prod
-from typing import Any, get_args
+from typing import Any
 
 from gpuconv._core.call import Call, Planes, Settings, Spec, stored_channels_last
 from gpuconv._core.dtypes import INT64, DType, mean_dtype, result_dtype
-from gpuconv._core.geometry import Axis, PaddingMode
+from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Kind, Operands, Pairs, Problem, Shape
 
 from . import arguments
@@ -111,16 +111,13 @@ def _convolution(
     name = "input_shape" if kind == "grad_input" else "x"
     x = Planes.split(name, x_shape, len(weight) - 2, settings.channels_last, bare)
     groups = _groups(groups, x, weight, bare, transposed=False)
-    mode = one_of("padding_mode", padding_mode, get_args(PaddingMode))
     axes, pairs = fit_axes(x.spatial, weight[2:], stride, padding, dilation)
-    if mode != "zeros" and 0 in x.spatial:
-        raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis; {name} is {x_shape}")
     problem = _problem(
         kind,
         settings,
         like,
         x,
-        tuple(axis.with_mode(mode) for axis in axes),
+        arguments.with_modes(axes, padding_mode),
         groups=groups,
         channels=weight[1],
         filters=1 if bare else weight[0] // groups,
@@ -254,15 +251,17 @@ def _pooling(
     **fields: Any,
 ) -> tuple[Problem, Shape, Pairs]:
     """A pooling or its gradient, with the shape of `y` and the padding."""
-    rank, kernel_size, stride, padding, dilation, ceil_mode = window
+    rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode = window
     taps = _window(kernel_size, rank)
     name = "input_shape" if kind == "avg_pool_grad" else "x"
     x = Planes.split(name, x_shape, len(taps), settings.channels_last, bare=True)
     if stride is None or (arguments.is_sequence(stride) and len(stride) == 0):
         stride = [min(size, arguments.LIMIT - 1) for size in taps]
     axes, pairs = fit_axes(x.spatial, taps, stride, padding, dilation, flag("ceil_mode", ceil_mode))
+    axes = arguments.with_modes(axes, padding_mode)
     for number, axis in enumerate(axes):
-        _check_windows(axis, number)
+        if axis.mode == "zeros":
+            _check_windows(axis, number)
     groups = 1 if x.channels is None else x.channels
     problem = _problem(
         kind, settings, like, x, axes, groups=groups, channels=1, filters=1, **fields
@@ -273,7 +272,7 @@ def _pooling(
 
 def _ordered(name: str, array: Spec) -> DType:
     if array.dtype.kind == "c":
-        raise TypeError(f"{name} is {array.dtype}, which has no maximum; pool abs({name}) instead")
+        raise TypeError(f"{name} is {array.dtype}, which has no order; pool abs({name}) instead")
     return array.dtype
 
 
@@ -286,7 +285,7 @@ def _averaging(count_include_pad: Any, divisor_override: Any) -> dict[str, Any]:
     return {"count_include_pad": flag("count_include_pad", count_include_pad), "divisor": divisor}
 
 
-def max_pool(settings: Settings, x: Spec, return_indices: Any, *window: Any) -> Call:
+def max_pool(settings: Settings, x: Spec, minimum: bool, return_indices: Any, *window: Any) -> Call:
     dtype, indices = _ordered("x", x), INT64 if flag("return_indices", return_indices) else None
     problem, shape, pairs = _pooling(
         "max_pool",
@@ -297,6 +296,7 @@ def max_pool(settings: Settings, x: Spec, return_indices: Any, *window: Any) -> 
         x_dtype=dtype,
         y_dtype=dtype,
         indices_dtype=indices,
+        minimum=minimum,
     )
     return Call(problem, ("x",), shape, pairs, settings.channels_last)
 

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from gpuconv._core.geometry import PaddingMode
-
 from . import describe
-from .arguments import Common, Padding, PerAxis
+from .arguments import Common, Padding, PaddingModes, PerAxis
 from .dispatch import Invocation
 from .operations import operations
 
@@ -21,7 +19,7 @@ def _conv_grad_input(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: PaddingMode = "zeros",
+    padding_mode: PaddingModes = "zeros",
     **common: Unpack[Common],
 ) -> Invocation:
     """The gradient of `conv` with respect to `x`: its adjoint, which conjugates `weight`.
@@ -57,7 +55,7 @@ def _conv_grad_weight(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: PaddingMode = "zeros",
+    padding_mode: PaddingModes = "zeros",
     **common: Unpack[Common],
 ) -> Invocation:
     """The gradient of `conv` with respect to `weight`, summed over the batch. It conjugates `x`.
@@ -95,6 +93,8 @@ def _max_pool_grad(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    *,
+    padding_mode: PaddingModes = "zeros",
     **common: Unpack[Common],
 ) -> Invocation:
     """The gradient of `max_pool`: each window's gradient goes to its first largest cell.
@@ -103,7 +103,7 @@ def _max_pool_grad(
     ----------
     grad_output : array
         Shaped like the forward result.
-    x, kernel_size, stride, padding, dilation, ceil_mode
+    x, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
         As in the forward call.
     channels_last, precision, out, device, algorithm
         As in `conv`.
@@ -113,7 +113,7 @@ def _max_pool_grad(
     >>> max_pool_grad([1.0, 10, 100], [4.0, 4, 4, 1], (2,), stride=1)
     array([  1.,  10., 100.,   0.])
     """
-    options = rank, kernel_size, stride, padding, dilation, ceil_mode
+    options = rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
     names, arrays = ("grad_output", "x"), (grad_output, x)
     return Invocation(describe.max_pool_grad, names, arrays, options, common)
 
@@ -130,6 +130,7 @@ def _avg_pool_grad(
     divisor_override: int | None = None,
     *,
     dilation: PerAxis = 1,
+    padding_mode: PaddingModes = "zeros",
     **common: Unpack[Common],
 ) -> Invocation:
     """The gradient of `avg_pool`: each window shares its gradient among its cells.
@@ -142,6 +143,8 @@ def _avg_pool_grad(
         All of ``x.shape``, which the result has.
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
         As in the forward call.
+    padding_mode
+        As in the forward call.
     channels_last, precision, out, device, algorithm
         As in `conv`.
 
@@ -150,8 +153,8 @@ def _avg_pool_grad(
     >>> avg_pool_grad([2.0, 4], (3,), (2,), stride=1)
     array([1., 3., 2.])
     """
-    averaging = count_include_pad, divisor_override
-    options = input_shape, averaging, rank, kernel_size, stride, padding, dilation, ceil_mode
+    window = rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
+    options = input_shape, (count_include_pad, divisor_override), *window
     return Invocation(describe.avg_pool_grad, ("grad_output",), (grad_output,), options, common)
 
 

@@ -169,8 +169,9 @@ class Problem:
         return sum(prod(shape) * dtype.itemsize for shape, dtype in pairs if shape is not None)
 
     def unfolded(self) -> "Problem":
-        """The problem whose `x` holds the padding as real cells."""
-        return self.but(axes=tuple(axis.unfolded() for axis in self.axes))
+        """The problem whose `x` holds the padding as real cells. Pooling's zeros stay padding."""
+        axes = (a if self.pooling and a.mode == "zeros" else a.unfolded() for a in self.axes)
+        return self.but(axes=tuple(axes))
 
 
 def swap(problem: Problem) -> Problem:

@@ -23,6 +23,7 @@ ARGUMENTS = {
 }
 """The required arguments of each function."""
 FUNCTIONS = tuple(ARGUMENTS)
+ARGUMENTS["min_pool"] = ARGUMENTS["max_pool"]
 GEOMETRY = ("stride", "padding", "dilation", "ceil_mode")
 FORWARD_ONLY = ("activation", "return_indices")
 

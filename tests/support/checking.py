@@ -29,7 +29,7 @@ class Expected:
         self.dtype = dtype if case.out is None else dtype_named(case.out)
         self.values = values
         with np.errstate(all="ignore"):
-            if dtype.kind in "biu" or case.function == "max_pool":
+            if dtype.kind in "biu" or case.function in reference.SELECTING:
                 ends = values, values
             else:
                 error = _allowed_error(case, operands, values, reference.sum_dtype(dtype), exact)
@@ -129,7 +129,7 @@ def check_algorithms(case, device, trials, only=None, pick=by_model, **keywords)
     so that recycled memory never holds the right answer.
     """
     expected = [Expected(case, operands, exact) for _, operands, exact in trials]
-    pinned = case.precision == "reproducible" or case.function == "max_pool"
+    pinned = case.precision == "reproducible" or case.function in reference.SELECTING
     on_cpu = [case.run(operands, device="cpu") if pinned else None for _, operands, _ in trials]
     explain = partial(case.explain, trials[0][1], device=device, **keywords)
     plan = explain()

@@ -14,6 +14,8 @@ NUMPY_MODES = {
     "replicate": "edge",
     "circular": "wrap",
 }
+SELECTING = ("max_pool", "min_pool")
+"""The functions that pick a cell, and so never round."""
 ZERO = -1
 """In a table of sources, a cell of zero padding."""
 
@@ -96,15 +98,21 @@ def _ungrouped(array):
     return array.reshape(len(array), array.shape[1] * array.shape[2], *array.shape[3:])
 
 
+def _sources(axes, mode):
+    """An index of the cell behind each cell of the padded input, given one mode or several."""
+    pairs = zip(axes, each(mode, len(axes)), strict=True)
+    return (..., *np.ix_(*(axis.sources(name) for axis, name in pairs)))
+
+
 def _pad(x, axes, mode="zeros"):
     with_zero = np.pad(x, [(0, 0)] * (x.ndim - len(axes)) + [(0, 1)] * len(axes))
-    return with_zero[..., *np.ix_(*(axis.sources(mode) for axis in axes))]
+    return with_zero[_sources(axes, mode)]
 
 
 def _fold(padded, axes, mode="zeros"):
     """The adjoint of `_pad`."""
     x = np.zeros((*padded.shape[: -len(axes)], *(axis.size + 1 for axis in axes)), padded.dtype)
-    np.add.at(x, (..., *np.ix_(*(axis.sources(mode) for axis in axes))), padded)
+    np.add.at(x, _sources(axes, mode), padded)
     return x[..., *(slice(axis.size) for axis in axes)]
 
 
@@ -174,13 +182,13 @@ def pooling_axes(sizes, kernel_size, stride=None, **geometry):
     return axes_of(sizes, kernel_size, stride or kernel_size, **geometry)
 
 
-def _windows(axes):
+def _windows(axes, mode):
     """For each tap, the flat index of the cell under it, and whether that is in the padded input.
 
-    Both have the shape of one output plane. The index is `ZERO` off the real cells.
+    Both have the shape of one output plane. The index is `ZERO` over zeros and overhang.
     """
     sizes = [axis.size for axis in axes]
-    flat = _pad(np.arange(np.prod(sizes, dtype=int)).reshape(sizes) + 1, axes) - 1
+    flat = _pad(np.arange(np.prod(sizes, dtype=int)).reshape(sizes) + 1, axes, mode) - 1
     for _, cells in _taps(axes):
         index, inside = np.full(_outs(axes), ZERO), np.zeros(_outs(axes), bool)
         present = tuple(map(slice, flat[cells].shape))
@@ -192,21 +200,29 @@ def _planes(x):
     return x.reshape(*x.shape[:2], np.prod(x.shape[2:], dtype=int))
 
 
-def real_cells(axes):
-    """How many real cells each window holds."""
-    return sum((index != ZERO).astype(int) for index, _ in _windows(axes))
+def real_cells(axes, mode="zeros"):
+    """How many real cells, or copies of them, each window holds."""
+    return sum((index != ZERO).astype(int) for index, _ in _windows(axes, mode))
 
 
-def max_pool(x, kernel_size, *, return_indices=False, **geometry):
+def _extreme(beats, x, kernel_size, *, return_indices=False, padding_mode="zeros", **geometry):
     axes, planes = pooling_axes(x.shape[2:], kernel_size, **geometry), _planes(x)
     best = np.zeros((*x.shape[:2], *_outs(axes)), x.dtype)
     where = np.full(best.shape, ZERO, np.int64)
-    for index, _ in _windows(axes):
+    for index, _ in _windows(axes, padding_mode):
         value = planes[..., index]
-        larger = (value > best) | (np.isnan(value) & ~np.isnan(best))
-        wins = (index != ZERO) & ((where == ZERO) | larger)
+        better = beats(value, best) | (np.isnan(value) & ~np.isnan(best))
+        wins = (index != ZERO) & ((where == ZERO) | better)
         best, where = np.where(wins, value, best), np.where(wins, index, where)
     return (best, where) if return_indices else best
+
+
+def max_pool(x, kernel_size, **options):
+    return _extreme(np.greater, x, kernel_size, **options)
+
+
+def min_pool(x, kernel_size, **options):
+    return _extreme(np.less, x, kernel_size, **options)
 
 
 def max_pool_grad(grad_output, x, kernel_size, **geometry):
@@ -218,25 +234,34 @@ def max_pool_grad(grad_output, x, kernel_size, **geometry):
     return gradient.reshape(x.shape)
 
 
-def _averaging(sizes, kernel_size, count_include_pad=True, divisor_override=None, **geometry):
+def _averaging(
+    sizes,
+    kernel_size,
+    count_include_pad=True,
+    divisor_override=None,
+    padding_mode="zeros",
+    **geometry,
+):
+    """The flat index under each tap, and each window's divisor."""
     axes = pooling_axes(sizes, kernel_size, **geometry)
-    padded_cells = sum(inside.astype(int) for _, inside in _windows(axes))
-    return axes, divisor_override or (padded_cells if count_include_pad else real_cells(axes))
+    indices, inside = zip(*_windows(axes, padding_mode), strict=True)
+    counted = inside if count_include_pad else [index != ZERO for index in indices]
+    return indices, divisor_override or np.sum(counted, axis=0)
 
 
 def avg_pool(x, kernel_size, **options):
-    axes, divisor = _averaging(x.shape[2:], kernel_size, **options)
+    indices, divisor = _averaging(x.shape[2:], kernel_size, **options)
     planes = _planes(x.astype(np.complex128 if x.dtype.kind == "c" else np.float64))
-    total = sum(np.where(index != ZERO, planes[..., index], 0) for index, _ in _windows(axes))
+    total = sum(np.where(index != ZERO, planes[..., index], 0) for index in indices)
     return total / divisor
 
 
 def avg_pool_grad(grad_output, input_shape, kernel_size, **options):
-    axes, divisor = _averaging(input_shape[2:], kernel_size, **options)
+    indices, divisor = _averaging(input_shape[2:], kernel_size, **options)
     share = _wide(grad_output)[0] / divisor
     gradient = _planes(np.zeros(input_shape, share.dtype))
-    for index, _ in _windows(axes):
-        gradient[..., index[index != ZERO]] += share[..., index != ZERO]
+    for index in indices:
+        np.add.at(gradient, (..., index[index != ZERO]), share[..., index != ZERO])
     return gradient.reshape(input_shape)
 
 
@@ -250,7 +275,7 @@ def sum_dtype(dtype):
 
 def result_dtype(function, *dtypes):
     """The table of result dtypes."""
-    if function == "max_pool":
+    if function in SELECTING:
         return dtypes[0]
     if all(dtype.kind in "biu" for dtype in dtypes) and not function.startswith("avg_pool"):
         return np.dtype(np.int64)
