@@ -24,7 +24,7 @@ from gpuconv._cuda import runtime
 from gpuconv._cuda.model import REFERENCE_CARDS
 
 from . import machines, measure, report, workloads
-from .contenders import OURS
+from .contenders import OURS, TUNED
 
 
 def tracked(items):
@@ -54,11 +54,11 @@ def run(args):
     machine = machines.Gpu() if device == "cuda" else machines.Cpu()
     machine.prepare([row for _, row in workloads.layers(device, args.patterns)], args.candidates)
     path = args.json or Path(f"results/{device}.json")
-    options = {"rounds": args.rounds, "candidates": args.candidates}
+    options = {"rounds": args.rounds, "candidates": args.candidates, "tune": args.tune}
     results = measure.run(tracked(selected), machine, path, **options)
     report.show(results)
     print(f"Saved {path}")
-    return any({OURS, *row["candidates"]} & row["errors"].keys() for row in results["rows"])
+    return any({OURS, TUNED, *row["candidates"]} & row["errors"].keys() for row in results["rows"])
 
 
 def list_rows(args):
@@ -126,6 +126,7 @@ def main(argv):
         option("--device", choices=("cpu", "cuda"), help="default: the GPU, if there is one")
     running("--json", type=Path, help="where to write; default: results/DEVICE.json")
     running("--candidates", action="store_true", help="time every algorithm beside its model")
+    running("--no-tune", dest="tune", action="store_false", help='time "auto" and not "tune" too')
     running("--rounds", type=int, choices=range(1, 10), default=2, help="turns for each rival")
     counting("--arch", nargs="+", choices=REFERENCE_CARDS, default=["sm_80", "sm_90", "sm_120"])
     counting("--algorithm", default="auto", help="look at this one instead of the chosen one")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 OURS = "gpuconv"
+TUNED = "gpuconv, tuned"
 _RECIPE_CELLS = 1 << 27
 """`tensordot` copies every window, so it is left out where they would not fit in memory."""
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuconv._cuda import algorithms, runtime
 from gpuconv._cuda.runtime import compiler
+from gpuconv._cuda.selfcheck import UNPROVEN
 
 from .row import DTYPES, random
 
@@ -159,12 +160,11 @@ class Gpu(Machine):
     def prepare(self, rows, candidates):
         """Compile on every core at once: one after another would take most of the run."""
         programs = (algorithms.dense_programs(row.problem, self.gpu.card()) for row in rows)
-        kernels = {
-            launch.kernel: None
-            for recorded in programs
-            for choice in algorithms.choices(recorded)[: None if candidates else 1]
-            for launch in recorded[choice.algorithm].launches
-        }
+        kernels = {}
+        for recorded in programs:
+            proven = [program for name, program in recorded.items() if name not in UNPROVEN]
+            for program in recorded.values() if candidates else proven[:1]:
+                kernels |= dict.fromkeys(launch.kernel for launch in program.launches)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for kernel in kernels:  # A failure comes up again, and is reported, with its row.
                 pool.submit(compiler.build, kernel)

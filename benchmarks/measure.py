@@ -5,11 +5,11 @@ import os
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata
-from math import isfinite
+from unittest.mock import patch
 
 import gpuconv
 
-from .contenders import OURS, Contender, contenders
+from .contenders import OURS, TUNED, Contender, contenders
 from .pair import Pair
 from .row import Arrays, random
 from .workloads import TARGETS
@@ -28,10 +28,10 @@ def roofline(row, problem, ceilings):
 class Trial:
     """One row's contenders, each bound to its own copies of the same data."""
 
-    def __init__(self, machine, arrays, tolerance, copies=1):
+    def __init__(self, machine, arrays, tolerance, copies=1, tune=False):
         self.machine, self.arrays, self.tolerance, self.copies = machine, arrays, tolerance, copies
         self.admitted, self.errors = {}, {}
-        self.reference = None
+        self.reference, self.tune = None, tune
 
     def placed(self, tensors=False):
         """The operands on the device."""
@@ -43,7 +43,8 @@ class Trial:
         """Admit a contender if it agrees with the first one admitted. Otherwise note why not."""
         try:
             first = contender.bind(self.placed(contender.tensors))
-            result = first()
+            with _algorithm_of(contender.name):
+                result = first()
             if checked:
                 self.check(result)
             rest = (contender.bind(self.placed(contender.tensors)) for _ in range(self.copies - 1))
@@ -57,6 +58,8 @@ class Trial:
             self.enter(rival, checked)
         if self.admitted:
             self.enter(ours)
+            if self.tune:
+                self.enter(ours._replace(name=TUNED))
         else:
             self.errors[OURS] = "no rival ran, so there is nothing to hold the result against"
 
@@ -80,23 +83,29 @@ class Trial:
             for name, (calls, tensors) in self.admitted.items():
                 if turn == 0 or name in repeated:
                     block = self.machine.torch_block if tensors else self.machine.block
-                    blocks[name].append(block(calls))
+                    with _algorithm_of(name):
+                        blocks[name].append(block(calls))
         return {name: min(times) for name, times in blocks.items()}
+
+
+def _algorithm_of(contender):
+    """The variable reaches through the adapters, which have no `algorithm` argument."""
+    return patch.dict(os.environ, GPUCONV_ALGORITHM="tune" if contender == TUNED else "auto")
 
 
 def _parts(result):
     return result if isinstance(result, tuple | list) else [result]
 
 
-def measure(workload, machine, ceilings, *, rounds=2, candidates=False):
+def measure(workload, machine, ceilings, *, rounds=2, candidates=False, tune=True):
     """One row's record."""
     category, row = workload
     machine.begin(row)
     if isinstance(row, Pair):
-        found = _measure_pair(row, machine, rounds)
+        found = _measure_pair(row, machine, rounds, tune)
     else:
         rivals = TARGETS[machine.device][category].rivals
-        found = _measure_layer(row, machine, rounds, rivals, ceilings, candidates)
+        found = _measure_layer(row, machine, rounds, tune, rivals, ceilings, candidates)
     shape = "x".join(map(str, row.input_shape))
     unknown = {"algorithm": None, "roofline": None, "candidates": {}}
     return {"class": category, "row": row.name, "shape": shape, **unknown, **found}
@@ -104,13 +113,18 @@ def measure(workload, machine, ceilings, *, rounds=2, candidates=False):
 
 def _outcome(trial, times, peers):
     timed = {peer.name: times[peer.name] for peer in peers if peer.name in times}
-    return {"seconds": times.get(OURS), "peers": timed, "errors": trial.errors}
+    return {
+        "seconds": times.get(OURS),
+        "tuned": times.get(TUNED),
+        "peers": timed,
+        "errors": trial.errors,
+    }
 
 
-def _measure_pair(pair, machine, rounds):
+def _measure_pair(pair, machine, rounds, tune):
     arrays = pair.arrays()
     copies = machine.copies(sum(array.nbytes for array in arrays))
-    trial = Trial(machine, arrays, pair.tolerance, copies)
+    trial = Trial(machine, arrays, pair.tolerance, copies, tune)
     ours, *peers = pair.contenders(machine.device)
     if pair.reference:
         trial.check([machine.place(part) for part in _parts(pair.reference(*arrays))])
@@ -118,21 +132,22 @@ def _measure_pair(pair, machine, rounds):
     return _outcome(trial, trial.times(rounds, repeated=trial.admitted), peers)
 
 
-def _measure_layer(row, machine, rounds, rival_names, ceilings, candidates):
+def _measure_layer(row, machine, rounds, tune, rival_names, ceilings, candidates):
     copies = 1 if row.family == "tiny" else machine.copies(row.problem.nbytes)
-    trial = Trial(machine, row.arrays(random), row.tolerance, copies)
+    trial = Trial(machine, row.arrays(random), row.tolerance, copies, tune)
     ours, *peers = contenders(row, machine.device)
     rivals = [peer for peer in peers if peer.name.startswith(rival_names)]
     trial.enter_all(ours, rivals)
     for peer in peers:
         if peer not in rivals:
             trial.enter(peer)
-    repeated = {OURS, *(rival.name for rival in rivals)}
+    repeated = {OURS, TUNED, *(rival.name for rival in rivals)}
     if row.function:
         return _outcome(trial, trial.times(rounds, repeated), peers)
 
     plan = row.plan(trial.placed(), device=machine.device)
-    choices = plan.choices if candidates and OURS in trial.admitted else ()
+    cheapest = {choice.algorithm: choice for choice in reversed(plan.choices)}
+    choices = [cheapest[name] for name in plan.candidates if candidates and OURS in trial.admitted]
     for choice in choices:
         call = partial(row.call, device=machine.device, algorithm=choice.algorithm)
         trial.enter(Contender(choice.algorithm, call))
@@ -144,7 +159,7 @@ def _measure_layer(row, machine, rounds, rival_names, ceilings, candidates):
         "candidates": {
             choice.algorithm: {
                 "seconds": times.get(choice.algorithm),
-                "modelled": choice.seconds if isfinite(choice.seconds) else None,
+                "modelled": choice.seconds,
             }
             for choice in choices
         },

@@ -42,6 +42,13 @@ def score(record, device):
     return Score(theirs / record["seconds"], wanted)
 
 
+def tuned(records, device):
+    """The geometric mean of the ratios under ``"tune"``, as a cell. Blank if a row has none."""
+    if not all(record.get("tuned") for record in records):
+        return ""
+    return f"{geometric_mean(rival(r, device)[1] / r['tuned'] for r in records):.2f}x"
+
+
 def by_class(results):
     """The timed rows of each class that has any, in the order of the targets."""
     timed = [record for record in results["rows"] if record["seconds"]]
@@ -92,7 +99,7 @@ def console():
 def _rows(results):
     device = results["device"]
     columns = "row", "input", "algorithm", ">gpuconv", ">roofline", "rival", ">time"
-    rows = table("Rows", *columns, ">ratio", ">target", "", "other peers")
+    rows = table("Rows", *columns, ">ratio", ">target", "", ">tuned", "other peers")
     for name, records in by_class(results).items():
         for record in records:
             ours, (peer, theirs) = record["seconds"], rival(record, device)
@@ -106,6 +113,7 @@ def _rows(results):
                 peer,
                 duration(theirs),
                 *score(record, device).cells(),
+                tuned([record], device),
                 ", ".join(others),
             )
         rows.add_section()
@@ -135,11 +143,11 @@ def _candidates(results):
 
 def _classes(results):
     device = results["device"]
-    rows = table("Classes", "class", ">rows", ">worst", ">geometric mean", ">target", "")
+    rows = table("Classes", "class", ">rows", ">worst", ">geometric mean", ">target", "", ">tuned")
     for name, records in by_class(results).items():
         worst = min(score(record, device).ratio for record in records)
         cells = class_score(records, device).cells()
-        rows.add_row(name, str(len(records)), f"{worst:.2f}x", *cells)
+        rows.add_row(name, str(len(records)), f"{worst:.2f}x", *cells, tuned(records, device))
     mean, counted = overall(results)
     if len(counted) > 1:
         rows.add_section()

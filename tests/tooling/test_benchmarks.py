@@ -1,6 +1,7 @@
 """The benchmarks' own logic. Clocks are stand-ins: nothing here depends on a real time."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 from itertools import chain, repeat
@@ -111,6 +112,16 @@ def test_a_stand_in_is_timed_beside_scipy():
     assert [c.name for c in pair.contenders("cuda")] == ["gpuconv", "cupyx.scipy.ndimage"]
 
 
+def test_gpuconv_is_timed_both_as_it_comes_and_tuned():
+    class Cpu(StoppedCpu):
+        def block(self, calls):
+            return {"auto": 3, "tune": 2}[os.environ["GPUCONV_ALGORITHM"]]
+
+    pair = Pair("row", [Noise((5,))], np.copy, {"peer": np.copy})
+    found = measure.measure(workloads.Workload("lopsided-filters", pair), Cpu(), ceilings=None)
+    assert (found["seconds"], found["tuned"], report.tuned([found], "cpu")) == (3, 2, "1.50x")
+
+
 def holed(x):
     return np.where(x > 100, np.nan, x)
 
@@ -127,7 +138,7 @@ def holed(x):
 )
 def test_a_pair_is_timed_only_if_it_is_right(ours, peer, reference, right):
     found = measured(Pair("row", [Noise((50,), "u1")], ours, {"peer": peer}, reference=reference))
-    assert (found["seconds"], list(found["errors"])) == (
+    assert (found["seconds"], list(found["errors"])[:1]) == (
         (1e-3, []) if right else (None, ["gpuconv"])
     )
 
