@@ -73,6 +73,16 @@ __device__ T lowest() {
   }
 }
 
+// The value that wins no minimum.
+template <class T>
+__device__ T largest() {
+  if constexpr (is_float<T>) {
+    return convert<T>(__uint_as_float(0x7f800000));
+  } else {
+    return highest<T>();
+  }
+}
+
 // The cast into `out`. Into integers, ties round to even, values saturate and NaN becomes 0.
 template <class To, class From>
 __device__ To saturate(From value) {

@@ -1,10 +1,10 @@
 // What each operation does with the cells of a window. pool.cu and tile.cu share it.
 //
 //   convolve  sums cell * weight
-//   max       keeps the first largest cell; `argmax` also keeps its tap
-//   mean      sums cells and divides
-//   route     the gradient of max: sums the gradients of the windows that this cell won
-//   spread    the gradient of mean: sums the shares of the windows that hold this cell
+//   max       keeps the first largest cell, or with MINIMUM the smallest; `argmax` also keeps its
+//   tap mean      sums cells and divides route     the gradient of max: sums the gradients of the
+//   windows that this cell won spread    the gradient of mean: sums the shares of the windows that
+//   hold this cell
 #pragma once
 #include "window.cuh"
 
@@ -21,17 +21,24 @@ using State = Either<OP == Op::argmax, Tagged, Sum>;
 
 constexpr TapNumber NO_TAP = -1;
 
+// The cell that changes no result, which stands in where the source has none.
+__device__ inline Source neutral() {
+  return !MAXIMUM ? Source{} : MINIMUM ? largest<Source>() : lowest<Source>();
+}
+
 template <class S = State>
 __device__ S initial_state() {
   if constexpr (OP == Op::argmax) {
-    return S{convert<Sum>(lowest<Source>()), NO_TAP};
+    return S{convert<Sum>(neutral()), NO_TAP};
   } else {
-    return MAXIMUM ? convert<S>(lowest<Source>()) : S(0);
+    return MAXIMUM ? convert<S>(neutral()) : S(0);
   }
 }
 
 // NaN beats every number, and a tie keeps the earlier cell.
-__device__ inline bool beats(Sum later, Sum best) { return !(later <= best) && best == best; }
+__device__ inline bool beats(Sum later, Sum best) {
+  return !(MINIMUM ? later >= best : later <= best) && best == best;
+}
 
 template <class S, class O>
 __device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
@@ -50,13 +57,13 @@ __device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
 
 // What pooling needs to know besides its window.
 struct Pooling {
-  Index divisor;      // unless FIXED_DIVISOR, count the taps from `low` up to `high`
+  Index divisor;      // if it is 0, count the taps from `low` up to `high`
   Point low, high;    // positions
   Point index_steps;  // the row-major strides of a plane of the input
   Strides winner_strides;
 
   __device__ Sum divisor_of(const Window& window, const Point& at) const {
-    if (FIXED_DIVISOR) return Sum(divisor);
+    if (divisor) return Sum(divisor);
     Index count = 1;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
@@ -92,10 +99,12 @@ struct Pooling {
 
   // The winning tap's number, for a gradient, or else the flat index of its cell.
   __device__ Winner winner(const Window& window, TapNumber tap, const Point& at) const {
-    if (tap == NO_TAP) {  // Nothing beat the lowest value, so the first real cell wins.
+    if (tap == NO_TAP) {  // Nothing beat the neutral value, so the first real cell wins.
       Point first;
 #pragma unroll
-      for (int a = 0; a < RANK; ++a) first[a] = window.axes[a].taps_before(at[a], 0);
+      for (int a = 0; a < RANK; ++a) {
+        first[a] = mode_of(a) == Mode::zeros ? window.axes[a].taps_before(at[a], 0) : 0;
+      }
       tap = window.number(first);
     }
     return Winner(FLAT_INDICES ? dot(window.follow(at, tap).cell, index_steps) : tap);

@@ -2,6 +2,7 @@
 // channel by channel, and within a channel by ascending source cell.
 #pragma once
 #include "epilogue.cuh"
+#include "summation.cuh"
 #include "window.cuh"
 
 struct Convolution {
@@ -15,7 +16,7 @@ struct Convolution {
   template <bool UNTIL_NAN = false>
   __device__ Sum sum(const Source* source, const Weight* weight, const Cell& cell, Index first = 0,
                      Index step = 1) const {
-    Sum sum = 0;
+    Total sum;
     for (Index n = first; n < terms; n += step) {
       Index channel = n;
       const Term term = window.follow(cell.point, visits.peel(channel));
@@ -26,7 +27,7 @@ struct Convolution {
                            : Source{};
       const Weight w = weight[weight_strides({cell.group, cell.channel, channel, term.tap})];
       sum += convert<Sum>(x) * convert<Sum>(w);
-      if (UNTIL_NAN && is_nan(sum)) break;
+      if (UNTIL_NAN && is_nan(sum.run)) break;
     }
     return sum;
   }

@@ -13,7 +13,7 @@ struct Params {
   Divisor slices;
   Index slice_stride;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     direct_kernel(const int* flag, const Source* __restrict__ source,

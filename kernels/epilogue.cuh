@@ -4,7 +4,7 @@
 
 struct Epilogue {
   Index group_stride, filter_stride, relu;
-  Index mend;  // whether to replace only the NaNs that an earlier launch left in the result
+  Index only_nans;  // whether to replace just the NaNs that an earlier launch left in the result
 
   __device__ Sum bias_of(const Bias* bias, Index group, Index filter) const {
     return bias ? convert<Sum>(bias[group * group_stride + filter * filter_stride]) : Sum(0);
@@ -17,7 +17,7 @@ struct Epilogue {
 
   template <int N>
   __device__ void store(Result* to, Vector<Result, N> cells) const {
-    if (mend) {
+    if (only_nans) {
       const auto old = load_cells<N>(to);
 #pragma unroll
       for (int i = 0; i < N; ++i) cells[i] = is_nan(old[i]) ? cells[i] : old[i];

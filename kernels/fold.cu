@@ -3,6 +3,7 @@
 //
 // A thread owns one real cell and gathers. Sums nest with the last axis innermost, each over
 // ascending positions, which is part of the reproducible order.
+#include "summation.cuh"
 #include "window.cuh"
 
 struct Params {
@@ -11,7 +12,7 @@ struct Params {
   Point start, stop;         // the positions that `padded` holds
   Point safe_from, safe_to;  // cells that no padding stands for
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 template <int AXIS>
 __device__ Sum fold(const Sum* padded, const Point& at, const Params& p) {
@@ -21,7 +22,7 @@ __device__ Sum fold(const Sum* padded, const Point& at, const Params& p) {
     const Index cell = at[AXIS], size = p.numbering.extents[AXIS].value;
     const Index start = p.start[AXIS], stop = p.stop[AXIS];
     const bool alone = cell >= p.safe_from[AXIS] && cell < p.safe_to[AXIS];
-    Sum sum = 0;
+    Total sum;
     // Try the padding before the cells, the cell itself, and the padding after them.
     Index position = alone ? cell : start;
     while (position < stop) {

@@ -1,7 +1,7 @@
 // From flat numbers to coordinates, and from coordinates to offsets.
 //
-// Python packs each kernel's `Params` as a flat list of `Index`, which is int32_t unless an array
-// is too large for that. Every struct here mirrors a helper in gpuconv/cuda/program.py.
+// Every field of a kernel's `Params` is made of `Index`, which is int32_t unless an array is too
+// large for that. Python names the same fields, and MATCHES_PYTHON holds the two to one layout.
 #pragma once
 #include "cells.cuh"
 #include "config.cuh"

@@ -4,6 +4,7 @@
 // its members. With a team of one, the order of terms is the reproducible order. Larger teams are
 // for wide and global windows. The gradients gather, so there are no atomics.
 #include "combine.cuh"
+#include "summation.cuh"
 #include "team.cuh"
 
 static_assert(TEAM == 1 || OP != Op::max, "only a tap's number can settle a tie between members");
@@ -15,12 +16,20 @@ struct Params {
   Strides source_strides, result_strides;
   Index visits;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 struct Shared {
   State scratch[THREADS / 2];
 };
 static_assert(TEAM == 1 || sizeof(Shared) <= SHARED_BYTES);
+
+__device__ inline auto first_state() {
+  if constexpr (MAXIMUM) {
+    return initial_state();
+  } else {
+    return Total{};
+  }
+}
 
 template <class S>
 __device__ void merge(S& mine, S theirs) {
@@ -52,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const bool real = n < p.numbering.cells;
   const Cell cell = p.numbering(real ? n : 0);
 
-  State state[1] = {initial_state()};
+  auto mine = first_state();
 #pragma unroll 4
   for (Index visit = member; visit < p.visits; visit += TEAM) {
     const Term term = p.window.follow(cell.point, visit);
@@ -60,9 +69,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     // Loading apart from combining lets several loads be in flight.
     const Source value = term.real ? source[p.source_strides(from)] : Source{};
     if (!term.real) continue;
-    combine(state[0], p.pooling.operand(p.window, value, winners, from), 0,
+    combine(mine, p.pooling.operand(p.window, value, winners, from), 0,
             TRANSPOSED ? p.window.number(term.tap) : visit);
   }
+  State state[1] = {mine};
   if constexpr (TEAM > 1) {
     merge_team<SPACING, TEAM>(state, shared_memory<Shared>().scratch, merge<State>);
   }

@@ -21,7 +21,7 @@ struct Params {
   Divisor tap_blocks[RANK], tiles[RANK];  // both are one thick along all but the last two axes
   Index all_tiles, slices, slice_stride;
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 union Shared {
   struct {
@@ -103,8 +103,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const Strides &from = p.source_strides, &by = p.gradient_strides;
     stage_box<SOURCE, Outside::padding>(
         shared.in.source, source,
-        {y_axis.position(out_y, tap[Y_AXIS]), y_axis.size, from.spatial[Y_AXIS]},
-        {x_axis.position(out_x, tap[X_AXIS]) - X.shift, x_axis.size, from.spatial[X_AXIS]},
+        {y_axis.position(out_y, tap[Y_AXIS]), y_axis.size, from.spatial[Y_AXIS], y_axis.end},
+        {x_axis.position(out_x, tap[X_AXIS]) - X.shift, x_axis.size, from.spatial[X_AXIS],
+         x_axis.end},
         [&](const Box& at) {
           const Index g = group + at.plane, k = channel + at.channel;
           return Plane{from({sample, g, k, cell}), real && g < p.groups && k < p.channels};

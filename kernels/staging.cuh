@@ -75,16 +75,19 @@ __device__ int place(const Box& at) {
   return place<L>(at.plane, at.channel, at.y, at.x);
 }
 
-// Where a box lies along one axis of an array.
+// Where a box lies along one axis of an array. No window reads at `end` or beyond.
 struct Span {
-  Index origin, size, stride;
+  Index origin, size, stride, end = size;
 
   // Every mode but zeros gives each position a cell.
   template <Mode MODE>
   __device__ Index cell(int at) const {
-    return MODE == Mode::zeros ? origin + at : source_cell(origin + at, size, MODE);
+    return MODE == Mode::zeros ? origin + at : source_cell(min(origin + at, end), size, MODE);
   }
-  __device__ bool has(int at) const { return is_inside(origin + at, size); }
+  template <Mode MODE = Mode::zeros>
+  __device__ bool has(int at) const {
+    return MODE == Mode::zeros ? is_inside(origin + at, size) : origin + at < end;
+  }
 };
 
 // Where a plane of one channel starts, if the array has it.
@@ -93,8 +96,9 @@ struct Plane {
   bool real;
 };
 
-// What a box holds where its array has no cell.
-enum class Outside { zeros, padding, lowest };
+// What a box holds where its array has no cell: zeros, or the padding mode's cells and then zeros,
+// or the padding mode's cells and then a value that never wins.
+enum class Outside { zeros, padding, lowest, largest };
 
 // Starts copying a box into `tile`, converting if the types differ. `plane(Box)` gives a `Plane`.
 // The padding mode is applied here, once, so that the loops that read the tile need not know it.
@@ -103,23 +107,27 @@ __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, 
   constexpr int COPY = L.copy.plane * L.copy.x;
   constexpr Mode Y_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 2);
   constexpr Mode X_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 1);
+  constexpr bool ZEROS = OUTSIDE == Outside::zeros || OUTSIDE == Outside::padding;
+  const From absent = ZEROS                        ? From{}
+                      : OUTSIDE == Outside::lowest ? lowest<From>()
+                                                   : largest<From>();
   walk<L>([&](const Box& at) {
     const Plane start = plane(at);
     const Index x = columns.cell<X_MODE>(at.x), top = settled(start.offset + x * columns.stride);
-    const bool in_array = start.real && (X_MODE != Mode::zeros || columns.has(at.x));
+    const bool in_array = start.real && columns.has<X_MODE>(at.x);
     // A copy is wholly inside the array or wholly outside: its width divides the array's.
     const bool scattered = X_MODE != Mode::zeros && L.copy.x > 1 && !columns.has(at.x);
     return [=, first = tile + place<L>(at)](int row) {
       const Index y = rows.cell<Y_MODE>(row), offset = top + y * rows.stride;
-      const bool real = in_array && (Y_MODE != Mode::zeros || rows.has(row));
+      const bool real = in_array && rows.has<Y_MODE>(row);
       const From* from = address_if(real, array, offset);
       To* to = first + row * L.row_pitch;
       if (scattered && real) {
 #pragma unroll 1
         for (int i = 0; i < COPY; ++i)
           to[i] = convert<To>(from[columns.cell<X_MODE>(at.x + i) - x]);
-      } else if (OUTSIDE == Outside::lowest && !real) {
-        store_cells<COPY>(to, [](int) { return convert<To>(lowest<From>()); });
+      } else if (!ZEROS && !real) {
+        store_cells<COPY>(to, [&](int) { return convert<To>(absent); });
       } else if constexpr (same<To, From>) {
         stage_cells<COPY>(to, from, real);
       } else {

@@ -10,7 +10,7 @@
 // With TAP_BLOCKS, a window too long for shared memory is staged X.taps taps at a time.
 //
 // Each cell meets its terms in the reproducible order, provided that CHANNELS is 1 or each channel
-// is staged once, and that Y.taps is 1 under TAP_BLOCKS.
+// is staged once, that Y.taps is 1 under TAP_BLOCKS, and that the sum is one run.
 #include "combine.cuh"
 #include "convolution.cuh"
 #include "staging.cuh"
@@ -41,7 +41,7 @@ struct Params {
   Divisor tap_blocks;
   Index lead_y, lead_x;  // how far the first tile's halo starts before the source does
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 union Shared {
   struct {
@@ -98,7 +98,8 @@ __device__ void stage_source(T* staged, const Source* source, const Winner* winn
   const Window& window = p.convolution.window;
   const Strides& strides = p.convolution.source_strides;
   const auto span = [&](int a, Index origin) {
-    return Span{origin, TRANSPOSED ? window.axes[a].out : window.axes[a].size, strides.spatial[a]};
+    const Axis& axis = window.axes[a];
+    return Span{origin, TRANSPOSED ? axis.out : axis.size, strides.spatial[a], axis.end};
   };
   const Span rows = span(Y_AXIS, tile.source_y),
              columns = span(X_AXIS, tile.source_x + first_tap * X.dilation / X.up);
@@ -118,7 +119,9 @@ __device__ void stage_source(T* staged, const Source* source, const Winner* winn
       };
     });
   } else {
-    constexpr Outside OUTSIDE = MAXIMUM ? Outside::lowest : Outside::padding;
+    constexpr Outside OUTSIDE = !MAXIMUM  ? Outside::padding
+                                : MINIMUM ? Outside::largest
+                                          : Outside::lowest;
     stage_box<SOURCE, OUTSIDE>(staged, source, rows, columns, [&](const Box& at) {
       return Plane{strides(tile.cell(p, {at.plane, at.channel, 0, 0}, channel, outer.cell)),
                    has(at)};
@@ -147,6 +150,8 @@ __device__ inline void stage_weights(Sum* staged, const Weight* weight, const Pa
 // A thread's cells, and the main loop.
 struct Patch {
   State cells[THREAD_FILTERS][Y.outputs][X.outputs];
+  Sum closed_runs[THREAD_FILTERS][Y.outputs][X.outputs] = {};
+  int run = 0;  // No cell has more terms than this in its open run.
 
   template <class Visit>
   __device__ void each(Visit visit) {
@@ -158,6 +163,14 @@ struct Patch {
         for (int x = 0; x < X.outputs; ++x) visit(cells[f][y][x], Box{0, f, y, x});
       }
     }
+  }
+
+  template <class Visit>
+  __device__ void each_long_sum(Visit visit) {
+    each([&](auto& state, const Box& at) {
+      if constexpr (RUN > 0 && same<decltype(state), Sum&>)
+        visit(closed_runs[at.channel][at.y][at.x], state);
+    });
   }
 
   // Applies taps `first` to `first + TAPS` along x to one row of the thread's window.
@@ -186,6 +199,10 @@ struct Patch {
           }
         }
       }
+    }
+    if (RUN > 0 && (run += TAPS) >= RUN) {
+      run = 0;
+      each_long_sum([](Sum& closed, Sum& open) { close_run(closed, open); });
     }
   }
 
@@ -315,7 +332,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       if (WEIGHTED)
         stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap, first_tap);
       finish_staging();
-      constexpr int UNROLL = UNROLL_ROWS && sizeof(Patch) * Y.taps * X.taps < 1024 ? 2 : 1;
+      constexpr int UNROLL = UNROLL_ROWS && sizeof(patch.cells) * Y.taps * X.taps < 1024 ? 2 : 1;
 #pragma unroll UNROLL
       for (int c = 0; c < CHANNELS; ++c) {
         patch.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
@@ -323,6 +340,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       }
     }
   }
+
+  patch.each_long_sum([](Sum& closed, Sum& open) { open += closed; });
 
   if (OP != Op::argmax || FLAT_INDICES) {
     Sum biases[THREAD_FILTERS];

@@ -13,11 +13,22 @@ __device__ inline bool is_inside(Index position, Index size) {
 // MODES has one octal digit for each axis, the first axis's lowest.
 constexpr Mode mode_of(int axis) { return Mode(MODES >> 3 * axis & 7); }
 
+// The real cell that a position stands for, provided that the padding is narrower than the array.
+__device__ inline Index near_cell(Index position, Index size, Mode mode) {
+  if (mode == Mode::replicate) return min(max(position, Index(0)), size - 1);
+  if (mode == Mode::circular) return position + (position < 0 ? size : position < size ? 0 : -size);
+  const Index repeat = mode == Mode::symmetric;
+  position = max(position, -position - repeat);
+  return min(position, 2 * (size - 1) + repeat - position);
+}
+
 // The real cell that a position stands for, or NO_CELL for a zero. Any width of padding works.
 __device__ inline Index source_cell(Index position, Index size, Mode mode) {
-  if (is_inside(position, size)) return position;
-  if (mode == Mode::zeros) return NO_CELL;
-  if (mode == Mode::replicate || size == 1) return position < 0 ? 0 : size - 1;
+  if (mode == Mode::zeros) return is_inside(position, size) ? position : NO_CELL;
+  if (mode == Mode::replicate || (position > -size && position < 2 * size - 1)) {
+    return near_cell(position, size, mode);
+  }
+  if (size == 1) return 0;
   const Index repeat = mode == Mode::symmetric;
   const Index period = mode == Mode::circular ? size : 2 * (size - 1 + repeat);
   position %= period;
@@ -27,6 +38,7 @@ __device__ inline Index source_cell(Index position, Index size, Mode mode) {
 
 struct Axis {
   Index size, taps, before, out;
+  Index end;  // of the padded input. Ceil mode's last window may pass it
   Divisor stride, dilation;
   Divisor visits;  // taps to try for each cell of the result
   Divisor skip;    // transposed: the distance between them
@@ -42,7 +54,9 @@ struct Axis {
   // The `visit`-th term of the result's cell `at`. Both directions meet cells in ascending order.
   __device__ Step follow(Index at, Index visit, Mode mode) const {
     if constexpr (!TRANSPOSED) {
-      return {visit, source_cell(position(at, visit), size, mode)};
+      const Index place = position(at, visit);
+      return {visit,
+              mode != Mode::zeros && place >= end ? NO_CELL : source_cell(place, size, mode)};
     } else {
       // Solve window * stride + tap * dilation - before = at for the window.
       Index reach = max(at + before, Index(0));

@@ -88,13 +88,13 @@ FAULTS = {
         "copy.cu", "(size >= 0x1p-51f)", "true",
         "conv-dense", "tf32x3", WRONG, extreme.barely_normal_data),
     "reflection_repeats_the_edge": Planted(
-        "window.cuh", "period - repeat - position", "period - 1 - position",
+        "window.cuh", "-position - repeat", "-position - 1",
         "conv-filter_reflect", "direct", WRONG),
     "fold_skips_the_far_padding": Planted(
         "fold.cu", "max(position + 1, size)", "max(position + 1, size + 1)",
         "conv_grad_input-filter_reflect", "direct", WRONG),
     "ties_go_to_the_last_cell": Planted(
-        "combine.cuh", "!(later <= best)", "!(later < best)",
+        "combine.cuh", "later <= best", "later < best",
         "max_pool-overlapping", "direct", WRONG),
     "relu_swallows_nan": Planted(
         "epilogue.cuh", "total < floor", "!(total >= floor)",

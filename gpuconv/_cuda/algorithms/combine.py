@@ -67,8 +67,8 @@ class Pass(NamedTuple):
             "Result": self.result.dtype if self.result else self.problem.dtype,
             "Winner": self.winner,
             "TapNumber": INT32 if self.problem.taps < 2**31 else INT64,
-            "FIXED_DIVISOR": self.op in ("mean", "spread")
-            and bool(params.fixed_divisor(self.problem)),
+            "RUN": params.run_length(self.problem),
+            "MINIMUM": self.problem.minimum,
             "FLAT_INDICES": self.op == "argmax" and self.result is not None,
         }
 

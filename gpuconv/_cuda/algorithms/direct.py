@@ -16,19 +16,21 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
         pool.record(program, problem, operands)
         return
     if problem.kind != "grad_weight":
-        _launch(program, problem, operands, 1)
+        _launch(program, problem, operands, 1, params.run_length(problem))
         return
     count, weight = reproducible_slices(problem), operands.weight
     if count > 1:
         operands = operands._replace(
             weight=slices.partial_sums(program, weight, count, problem.sum_dtype, False)
         )
-    _launch(program, swap(problem), swap_operands(operands), count)
+    _launch(program, swap(problem), swap_operands(operands), count, params.run_length(problem))
     if count > 1:
         slices.record_sum(program, operands.weight, count, weight)
 
 
-def _launch(program: Program, problem: Problem, operands: Operands[Any], count: int) -> None:
+def _launch(
+    program: Program, problem: Problem, operands: Operands[Any], count: int, run: int
+) -> None:
     source, result, weight = params.flow(problem, operands)
     threads, terms = result.size * count, params.terms(problem) / count
     unfused = 2 * program.card.issue_rate / program.card.fma_rate(problem.sum_dtype)
@@ -40,15 +42,17 @@ def _launch(program: Program, problem: Problem, operands: Operands[Any], count: 
             **params.epilogue_constants(problem.sum_dtype, operands.bias, result),
             "Source": source.dtype,
             "Weight": weight.dtype,
+            "RUN": run,
         },
         [source, weight, operands.bias, result],
-        [
-            params.convolution(problem, source, weight),
-            params.numbering(result),
-            result.steps,
-            params.epilogue(operands.bias, problem.relu),
-            [Divisor(count), result.size],
-        ],
+        {
+            "convolution": params.convolution(problem, source, weight),
+            "numbering": params.numbering(result),
+            "result_strides": result.steps,
+            "epilogue": params.epilogue(operands.bias, problem.relu),
+            "slices": Divisor(count),
+            "slice_stride": result.size,
+        },
         blocks=ceil_div(threads, SIMPLE_THREADS),
         threads=SIMPLE_THREADS,
         seconds=program.card.simple_seconds(threads, instructions, 1 + terms / 3, problem.nbytes),

@@ -5,11 +5,17 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from gpuconv._core.dtypes import DType
+from gpuconv._core import summation
+from gpuconv._core.dtypes import FLOAT32, DType
 from gpuconv._core.geometry import Axis, PaddingMode, ceil_div
 from gpuconv._core.problem import Operands, Problem
-from gpuconv._cuda.runtime.program import Divisor
+from gpuconv._cuda.runtime.structs import Divisor, Struct
 from gpuconv._cuda.runtime.tensor import Tensor, dense_strides
+
+_RUN = 256
+"""Terms in each run of a long sum, where the precision leaves that open."""
+_AVERAGE_RUN = 16
+"""As many as NumPy's pairwise sum adds in a row."""
 
 
 class Flow(NamedTuple):
@@ -42,9 +48,16 @@ def stored_last(tensor: Tensor) -> bool:
     return channels < spatial
 
 
-def numbering(tensor: Tensor) -> list[Any]:
+def numbering(tensor: Tensor) -> Struct:
     """`Numbering`."""
-    return [tensor.size, stored_last(tensor), *map(Divisor, tensor.shape[1:])]
+    groups, channels, *extents = map(Divisor, tensor.shape[1:])
+    return {
+        "cells": tensor.size,
+        "channels_last": stored_last(tensor),
+        "groups": groups,
+        "channels": channels,
+        "extents": extents,
+    }
 
 
 def _skip(problem: Problem, axis: Axis) -> int:
@@ -64,18 +77,26 @@ def terms(problem: Problem) -> int:
 
 def real_size(axis: Axis) -> int:
     """The cells that count: ceil mode may overhang into cells that the padding cropped."""
-    return axis.real_end if axis.overhang else axis.size
+    return axis.real_end if axis.overhang and axis.mode == "zeros" else axis.size
 
 
-def window(problem: Problem) -> list[Any]:
+def window(problem: Problem) -> Struct:
     """`Window`."""
-    return [
-        [
-            (real_size(axis), axis.taps, axis.before, axis.out),
-            [Divisor(n) for n in (axis.stride, axis.dilation, count, _skip(problem, axis))],
-        ]
+    axes = [
+        {
+            "size": real_size(axis),
+            "taps": axis.taps,
+            "before": axis.before,
+            "out": axis.out,
+            "end": axis.end,
+            "stride": Divisor(axis.stride),
+            "dilation": Divisor(axis.dilation),
+            "visits": Divisor(count),
+            "skip": Divisor(_skip(problem, axis)),
+        }
         for axis, count in zip(problem.axes, visits(problem), strict=True)
     ]
+    return {"axes": axes}
 
 
 def window_constants(problem: Problem) -> dict[str, Any]:
@@ -85,15 +106,30 @@ def window_constants(problem: Problem) -> dict[str, Any]:
     return {"RANK": problem.rank, "MODES": modes, "TRANSPOSED": problem.transposed}
 
 
-def convolution(problem: Problem, source: Tensor, weight: Tensor | None) -> list[Any]:
+def run_length(problem: Problem) -> int:
+    """RUN of ``summation.cuh``."""
+    if problem.precision == "reproducible":
+        return summation.LONGEST_RUN * summation.needs_runs(problem)
+    if problem.kind == "avg_pool" and problem.sum_dtype == FLOAT32:
+        return _AVERAGE_RUN * (problem.taps > 2 * _AVERAGE_RUN)
+    return _RUN * summation.needs_runs(problem)
+
+
+def convolution(problem: Problem, source: Tensor, weight: Tensor | None) -> Struct:
     """`Convolution`."""
-    counts = Divisor(prod(visits(problem))), terms(problem)
-    return [window(problem), counts, source.steps, strides(weight, problem.rank)]
+    return {
+        "window": window(problem),
+        "visits": Divisor(prod(visits(problem))),
+        "terms": terms(problem),
+        "source_strides": source.steps,
+        "weight_strides": strides(weight, problem.rank),
+    }
 
 
-def epilogue(bias: Tensor | None, relu: bool, mend: bool = False) -> list[Any]:
+def epilogue(bias: Tensor | None, relu: bool, mend: bool = False) -> Struct:
     """`Epilogue`."""
-    return [bias.steps if bias else (0, 0), relu, mend]
+    by_group, by_filter = bias.steps if bias else (0, 0)
+    return {"group_stride": by_group, "filter_stride": by_filter, "relu": relu, "only_nans": mend}
 
 
 def epilogue_constants(sums: DType, bias: Tensor | None, result: Tensor) -> dict[str, Any]:
@@ -103,18 +139,18 @@ def epilogue_constants(sums: DType, bias: Tensor | None, result: Tensor) -> dict
 
 def fixed_divisor(problem: Problem) -> int | None:
     """The divisor of an average, if every window has the same."""
-    padding = problem.count_include_pad
-    full = not any(axis.overhang or (axis.padded and not padding) for axis in problem.axes)
+    bounds = ((axis.counted(problem.count_include_pad), axis.reach) for axis in problem.axes)
+    full = all(kept.start <= reach.start and reach.stop <= kept.stop for kept, reach in bounds)
     return problem.divisor or (problem.taps if full else None)
 
 
-def pooling(problem: Problem, winners: Tensor | None) -> list[Any]:
+def pooling(problem: Problem, winners: Tensor | None) -> Struct:
     """`Pooling`."""
-    bounds = [axis.counted(problem.count_include_pad) for axis in problem.axes]
-    return [
-        fixed_divisor(problem) or 0,
-        [positions.start for positions in bounds],
-        [positions.stop for positions in bounds],
-        dense_strides(tuple(axis.size for axis in problem.axes)),
-        strides(winners, problem.rank),
-    ]
+    counted = [axis.counted(problem.count_include_pad) for axis in problem.axes]
+    return {
+        "divisor": fixed_divisor(problem) or 0,
+        "low": [positions.start for positions in counted],
+        "high": [positions.stop for positions in counted],
+        "index_steps": dense_strides(tuple(axis.size for axis in problem.axes)),
+        "winner_strides": strides(winners, problem.rank),
+    }

@@ -4,9 +4,8 @@ Building a GPU algorithm is recording it into a `Program`. Steps that depend onl
 marked, so that a prepared operator runs them once.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -19,8 +18,11 @@ from gpuconv._core.geometry import round_up
 from gpuconv._core.problem import Shape
 from gpuconv._cuda.model import LAUNCH_SECONDS, Card
 
+from . import structs
 from .compiler import Kernel
 from .device import Runtime
+from .structs import Divisor as Divisor
+from .structs import Struct
 from .tensor import Tensor
 
 WORKSPACE, DERIVED = -1, -2
@@ -30,13 +32,6 @@ INT32 = np.dtype(np.int32)
 _PARAMETER_BYTES = 4096
 _NARROW = 2**30
 """Numbers below this leave 32-bit indices room for a tile's overhang."""
-
-
-@dataclass(frozen=True)
-class Divisor:
-    """A parameter that the kernel divides by."""
-
-    value: int
 
 
 class Launch(NamedTuple):
@@ -125,7 +120,7 @@ class Program:
         name: str,
         constants: Mapping[str, Any],
         tensors: Sequence[Tensor | None],
-        params: Sequence[Any],
+        params: Struct | Sequence[Any],
         *,
         blocks: int,
         threads: int,
@@ -135,21 +130,25 @@ class Program:
         hopper: bool = False,
         extent: int = 0,
     ) -> None:
-        """Record a launch of ``kernels/{name}.cu``. `params` nest as the kernel's `Params` do.
+        """Record a launch of ``kernels/{name}.cu``. `params` are the fields of its `Params`.
 
         `extent` is a number that indices must hold, if the tensors and `params` do not show it.
         """
         if not blocks:
             return
         require(shared_bytes <= self.card.shared_per_block and blocks < 2**31)
-        numbers = list(_flatten(params))
+        numbers = list(structs.numbers(params))
         sizes = [max(t.size, len(t.extent) // t.dtype.itemsize) for t in tensors if t]
         values = [abs(n.value if isinstance(n, Divisor) else n) for n in numbers]
         narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < _NARROW
         index = INT32 if narrow else INT64
-        packed = _pack(numbers, index)
+        packed = structs.pack(numbers, index)
         require(packed.nbytes + 8 * (1 + len(tensors)) <= _PARAMETER_BYTES)
-        launch = {"THREADS": threads, "SHARED_BYTES": shared_bytes, "PARAMS_BYTES": packed.nbytes}
+        launch: dict[str, Any] = {"THREADS": threads, "SHARED_BYTES": shared_bytes}
+        if isinstance(params, dict):
+            launch["MATCHES_PYTHON"] = structs.layout_check(params)
+        else:
+            launch["PARAMS_BYTES"] = packed.nbytes
         kernel = Kernel(
             name,
             tuple({"Index": index, **launch, **constants}.items()),
@@ -226,26 +225,3 @@ def _bind_step(step: Launch | ArrayStep, gpu: Runtime) -> _Bound:
         function(grid, block, (*addresses, params), shared_mem=shared)
 
     return launch
-
-
-def _flatten(params: Iterable[Any]) -> Iterator[Any]:
-    for item in params:
-        if isinstance(item, tuple | list):
-            yield from _flatten(item)
-        else:
-            yield item
-
-
-def _pack(numbers: Sequence[Any], index: DType) -> Array:
-    """One opaque cell, which CuPy passes by value."""
-    bits, words = 8 * index.itemsize, []
-    for number in numbers:
-        if isinstance(number, Divisor):
-            # Granlund and Montgomery's round-up method; `Divisor::divide` is its other half.
-            value = max(1, number.value)
-            shift = (value - 1).bit_length()
-            words += [number.value, (((1 << shift) - value) << bits) // value + 1, shift]
-        else:
-            words.append(int(number) % (1 << bits))
-    packed = np.array(words, f"u{index.itemsize}")
-    return packed.view(f"V{packed.nbytes}")

@@ -11,7 +11,7 @@ from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._core.problem import Problem
-from gpuconv._cuda.algorithms.slices import LONGEST_RUN
+from gpuconv._core.summation import LONGEST_RUN
 from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, Card, overlapped
 
 from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
@@ -171,7 +171,7 @@ class Search:
         # One wave of blocks if that fills the card, or enough waves that the last hardly matters.
         wave, work = card.multiprocessors * resident, problem.batch * prod(tiles)
         slices = wave // prod(boxes) if 4 * prod(boxes) <= wave else ceil_div(4 * wave, prod(boxes))
-        rounds = min(ceil_div(work, slices), LONGEST_RUN // (y.outputs * x.outputs))
+        rounds = min(ceil_div(work, slices), LONGEST_RUN // 2 // (y.outputs * x.outputs))
         slices = ceil_div(work, rounds)
 
         each_round = 60 + source.instructions + gradient.instructions + patch.instructions

@@ -27,6 +27,7 @@ def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
     program, problem, operands = task
     require(problem.kind != "grad_weight" and not problem.empty)
     require(all(params.real_size(a) == a.size for a in problem.axes) or not problem.transposed)
+    require(problem.precision != "reproducible" or not params.run_length(problem))
     arrangements = _arrangements(*with_two_axes(problem, operands))
     for name, (part, views, taps) in arrangements:
         *first, last = (
@@ -102,15 +103,24 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             "RESIDENT": program.card.promised_blocks(best.threads, patch.registers, best.resident),
         },
         [step.source, step.weight, step.bias, step.result, step.winners],
-        [
-            params.convolution(problem, step.source, step.weight),
-            params.pooling(problem, step.winners),
-            params.epilogue(step.bias, problem.relu),
-            params.strides(step.result, problem.rank),
-            [search.planes, search.channels, search.filters],
-            [Divisor(count) for count in (problem.groups, *best.grid[:-1])],
-            [search.extents, search.rounds, Divisor(tap_blocks), patch.leads],
-        ],
+        {
+            "convolution": params.convolution(problem, step.source, step.weight),
+            "pooling": params.pooling(problem, step.winners),
+            "epilogue": params.epilogue(step.bias, problem.relu),
+            "result_strides": params.strides(step.result, problem.rank),
+            "planes": search.planes,
+            "channels": search.channels,
+            "filters": search.filters,
+            "groups": Divisor(problem.groups),
+            "filter_blocks": Divisor(best.grid[0]),
+            "near_plane_blocks": Divisor(best.grid[1]),
+            "tiles": [Divisor(count) for count in best.grid[2:-1]],
+            "extents": search.extents,
+            "rounds": search.rounds,
+            "tap_blocks": Divisor(tap_blocks),
+            "lead_y": patch.leads[0],
+            "lead_x": patch.leads[1],
+        },
         blocks=prod(best.grid),
         threads=best.threads,
         shared_bytes=best.shared_bytes,

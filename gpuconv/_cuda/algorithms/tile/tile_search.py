@@ -84,6 +84,8 @@ class Search:
     """Of staging, for each channel."""
     ordered: bool
     """Whether staging several channels at once would break the reproducible order."""
+    run: int
+    """Terms in each run of a long sum, or 0."""
     groups: int
     channels: int
     filters: int
@@ -102,7 +104,7 @@ class Search:
         if step.op in ("route", "spread"):  # These are worked on as they are staged.
             size = step.sums.itemsize * (2 if step.op == "route" else 1)
             source = source.converted(size)._replace(along_planes=1, along_x=1)
-        elif params.real_size(problem.axes[-1]) % source.along_x and not problem.transposed:
+        elif problem.axes[-1].overhang and not problem.transposed:
             source = source._replace(along_x=1)
         if _widens(step, source):
             source = source.converted(step.sums.itemsize)
@@ -123,6 +125,7 @@ class Search:
             (y, x),
             rounds,
             ordered=problem.precision == "reproducible" and rounds > 1,
+            run=params.run_length(problem),
             groups=problem.groups,
             channels=step.source.shape[2],
             filters=step.target.shape[2],
@@ -157,14 +160,23 @@ class Search:
         rows = powers_of_two(ceil_div(self.extents[-2], up_y), max(1, 4 // up_y))
         columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, 16 // up_x))
         for ry, rx, filters in product(rows, columns, powers_of_two(self.filters, 8)):
-            state = filters * ry * up_y * rx * up_x * sums // 4 * (1 + (self.op == "argmax"))
+            state = (
+                filters
+                * ry
+                * up_y
+                * rx
+                * up_x
+                * sums
+                // 4
+                * (1 + (self.op == "argmax" or self.run > 0))
+            )
             if state > _STATE_WORDS:
                 continue
             word, copy = self.source.widths(planes, rx * x_axis.stride // up_x)
             y, lead_y = slide(y_axis, transposed, ry * up_y)
             x, lead_x = slide(x_axis, transposed, rx * up_x, copy.x)
             each_tap = filters * ry * rx * _INSTRUCTIONS[self.op]
-            if not (chunk := _chunk(x, each_tap, sums)):
+            if not (chunk := _chunk(x, each_tap, sums, 2 * self.run or x.taps)):
                 continue
             combining = each_tap * x.taps * y.taps
             unrolled = combining <= _UNROLLED and y.window() <= _WINDOW_WORDS
@@ -287,11 +299,12 @@ def _run_copy(tensor: Tensor) -> int:
     return flat.vector(0) if flat else 0
 
 
-def _chunk(x: Slide, each_tap: float, itemsize: int) -> int:
+def _chunk(x: Slide, each_tap: float, itemsize: int, most: int) -> int:
     """The most taps to unroll along x, or 0. A chunk must move the window by whole threads."""
     unit = x.outputs * x.stride // gcd(x.outputs * x.stride, x.dilation)
     for taps in (x.taps, *range(min(x.taps, max(32, unit)) // unit * unit, 0, -unit)):
         used = min(x.window(taps), taps * x.outputs) * itemsize // 4
-        if max(used, x.window(taps) / 4) <= _WINDOW_WORDS and taps * each_tap <= _UNROLLED:
+        fits = max(used, x.window(taps) / 4) <= _WINDOW_WORDS and taps * each_tap <= _UNROLLED
+        if fits and taps <= most:
             return taps
     return 0
