@@ -10,6 +10,7 @@ DIRECTIONS = {
     "conv": {"y": "conv", "x": "conv_grad_input", "w": "conv_grad_weight"},
     "conv_transpose": {"y": "conv_transpose"},
     "max_pool": {"y": "max_pool", "x": "max_pool_grad"},
+    "min_pool": {"y": "min_pool"},
     "avg_pool": {"y": "avg_pool", "x": "avg_pool_grad"},
 }
 _FIELDS = ("layout", "precision", "bias", "out", "batch")
@@ -26,7 +27,7 @@ def _rows(function):
     return row
 
 
-conv, transposed, max_pool, avg_pool = map(_rows, DIRECTIONS)
+conv, transposed, max_pool, min_pool, avg_pool = map(_rows, DIRECTIONS)
 LAST, STORED_LAST = {"layout": "last"}, {"layout": "stored_last"}
 FUSED = {"bias": True, "activation": "relu"}
 FAST, REPRODUCIBLE = {"precision": "fast"}, {"precision": "reproducible"}
@@ -226,6 +227,17 @@ avg_pool("rank5", (1, 2, 3, 4, 5, 4, 6), (2, 1, 3, 2, 2), "bool", padding="causa
 avg_pool("complex", (1, 2, 20, 21), (3, 2), "complex64", padding=1, count_include_pad=False)
 avg_pool("reproducible", (2, 3, 25, 31), (5, 4), stride=(2, 1), padding=2, quick="y", **CEIL,
          **REPRODUCIBLE)
+
+# Pooling under padding modes. Ceil mode's overhang stays absent.
+max_pool("reflected", (2, 3, 18, 24), (3, 4), stride=2, quick="x", **padded(1, "reflect"), **CEIL,
+         **INDICES)
+max_pool("globe", (1, 2, 20, 36), (9, 11), stride=1, **padded("same", ("zeros", "circular")))
+min_pool("padded", (2, 3, 19, 22), (3, 3), stride=2, padding=1, quick="y", **CEIL, **INDICES)
+min_pool("wide", (1, 1, 30, 45), (11, 13), "uint16", stride=1, **padded("same", "symmetric"))
+min_pool("last", (1, 16, 9, 10), (2, 2), "float16", padding=1, **LAST)
+avg_pool("replicated", (2, 3, 18, 24), (3, 4), stride=2, count_include_pad=False, **CEIL,
+         **padded(1, ("zeros", "replicate")))
+avg_pool("wide_padding", (1, 2, 3, 4), (2, 3), stride=1, **padded((7, 9), "symmetric"))
 # fmt: on
 
 BY_NAME = {str(case): case for case in CASES}
