@@ -1,13 +1,21 @@
 """Arrays on either device."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from gpuconv._api.arrays import adopt
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
+from gpuconv._core.overlap import same_file
 from gpuconv._cuda import runtime
+from gpuconv._cuda.runtime.device import Runtime
+from gpuconv._cuda.runtime.program import Program
+from gpuconv._cuda.runtime.tensor import Tensor
+
+on_gpu = runtime.is_device_array
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -21,22 +29,57 @@ def as_array(name: str, value: Any) -> Any:
 
 def module_of(array: Any) -> Any:
     """NumPy or CuPy, whichever an array belongs to."""
-    return runtime.require().cupy if runtime.is_device_array(array) else np
+    return runtime.require().cupy if on_gpu(array) else np
 
 
 def device_of(array: Any) -> AbstractContextManager[Any]:
     """A context in which new CuPy arrays are made on this array's GPU, if it has one."""
-    on_gpu = runtime.is_device_array(array)
-    return runtime.require().on_device(array.device.id) if on_gpu else nullcontext()
+    return runtime.require().on_device(array.device.id) if on_gpu(array) else nullcontext()
 
 
 def on_host(array: Any) -> Array:
-    host: Array = runtime.require().download(array) if runtime.is_device_array(array) else array
+    host: Array = runtime.require().download(array) if on_gpu(array) else array
     return host
 
 
 def beside(array: Any, other: Any) -> Any:
     """`array` on the host if `other` is, and otherwise on the current GPU."""
-    if not runtime.is_device_array(other):
+    if not on_gpu(other):
         return on_host(array)
-    return array if runtime.is_device_array(array) else runtime.require().upload(array)
+    return array if on_gpu(array) else runtime.require().upload(array)
+
+
+def can_read(array: Any) -> bool:
+    """Whether the host can look at an array's values: not on a GPU while a graph is captured."""
+    return not (on_gpu(array) and runtime.require().capturing())
+
+
+def apart(array: Any, out: Any) -> Any:
+    """An input that writing to `out` cannot change."""
+    return array.copy() if overlaps(array, out) else array
+
+
+def overlaps(a: Any, b: Any) -> bool:
+    if on_gpu(a) != on_gpu(b):
+        return False
+    return bool(module_of(a).may_share_memory(a, b) or same_file(a, b))
+
+
+def launch(record: Callable[..., None], *arrays: Any, **options: Any) -> None:
+    """Run ``record(program, *tensors, **options)`` on arrays that are on the current GPU."""
+    gpu = runtime.require()
+    tensors = tuple(Tensor.like(slot, array) for slot, array in enumerate(arrays))
+    _recorded(gpu, gpu.current_device(), record, tensors, **options)(arrays)
+
+
+@cached
+def _recorded(
+    gpu: Runtime,
+    device: int,
+    record: Callable[..., None],
+    tensors: Sequence[Tensor],
+    **options: Any,
+) -> Callable[[Sequence[Any]], None]:
+    program = Program(gpu.card())
+    record(program, *tensors, **options)
+    return program.bind(gpu)

@@ -1,5 +1,7 @@
 """What the tests of the adapters share."""
 
+import tracemalloc
+
 import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
@@ -30,6 +32,16 @@ def whole_numbers(seed, shape, dtype, limit=4):
 def assert_same(actual, expected):
     """Equal in shape, dtype and value."""
     np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def peak_bytes(call):
+    """The most that a call has allocated at once, its result included."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def to_gpu(array):
