@@ -1,0 +1,74 @@
+"""Two operands of equal standing: their checks, SciPy's modes, and which slides over which."""
+
+from functools import lru_cache
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from gpuconv._api.arguments import one_of
+from gpuconv._core import dtypes
+from gpuconv._core.geometry import Axis
+from gpuconv._core.problem import Pairs, Precision, Shape
+from gpuconv._filters import filters
+from gpuconv._filters.devices import as_array, beside
+from gpuconv._filters.filters import Border
+
+Mode = Literal["full", "valid", "same"]
+
+MODES = get_args(Mode)
+CURE = "convert in1 first, as with in1.astype(float), or to a wider integer dtype"
+
+
+def operands(in1: Any, in2: Any) -> tuple[Any, Any, dtypes.DType]:
+    """Both as arrays, and the dtype of their product."""
+    first, second = as_array("in1", in1), as_array("in2", in2)
+    if first.ndim != second.ndim:
+        raise ValueError(
+            f"in1 has shape {first.shape} and in2 has shape {second.shape}; "
+            "they need the same number of axes"
+        )
+    return first, second, _product_dtype(first.dtype, second.dtype)
+
+
+@lru_cache(64)
+def _product_dtype(first: dtypes.DType, second: dtypes.DType) -> dtypes.DType:
+    return np.result_type(dtypes.checked("in1", first), dtypes.checked("in2", second))
+
+
+def chosen_precision(precision: Any, default: Precision) -> Precision:
+    chosen: Precision = one_of("precision", precision, (None, *get_args(Precision))) or default
+    return chosen
+
+
+@lru_cache(256)
+def geometry(
+    shape: Shape, window: Shape, mode: Mode, odd_cell_before: bool = True
+) -> tuple[Pairs, Shape]:
+    """The padding under which a sliding window gives this mode's part, and that part's shape."""
+    axes = [Axis(size, taps) for size, taps in zip(shape, window, strict=True)]
+    if mode != "valid":
+        pairs = [axis.named_padding(mode)[:: -1 if odd_cell_before else 1] for axis in axes]
+    elif any(a.size < a.taps for a in axes) and any(a.size > a.taps for a in axes):
+        raise ValueError(
+            f"mode='valid' needs one array to be at least as large as the other along every axis, "
+            f"but their shapes are {shape} and {window}"
+        )
+    else:
+        pairs = [(lack, lack) for lack in (max(0, axis.taps - axis.size) for axis in axes)]
+    padding = tuple((before, after) for before, after in pairs)
+    return padding, tuple(axis.fit(*pair).out for axis, pair in zip(axes, padding, strict=True))
+
+
+def swapped(x: Any, kernel: Any, border: Border) -> tuple[Any, Any, Border]:
+    """The sums over real cells, from sliding `x` over a larger kernel, which is less work."""
+    along = zip(x.shape, kernel.shape, border.padding, strict=True)
+    padding = [(before + n - taps, after + n - taps) for n, taps, (before, after) in along]
+    return filters.flipped(beside(kernel, x)), filters.flipped(x), Border(padding, absent=True)
+
+
+def fill(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
+    """Correlate into a new array. Sums have its precision, as SciPy's do."""
+    try:
+        filters.correlate(x, kernel, border, out, precision, as_float64=False, fresh=True)
+    except filters.DoesNotFit as error:
+        raise OverflowError(f"{error}; {CURE}") from None

@@ -1,0 +1,214 @@
+"""`upfirdn` and `resample_poly` against SciPy itself, and each place where they depart."""
+
+import numpy as np
+import pytest
+import scipy.signal
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpuconv import signal
+from gpuconv._core.summation import LONGEST_RUN
+from gpuconv.signal import _resampling
+from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
+from tests.support.devices import GPU, NUMPY, SIMULATOR, SLOW_SIMULATOR, on
+
+MODES = ["constant", "edge", "wrap", "symmetric", "reflect"]
+MODES += ["antisymmetric", "antireflect", "smooth", "line"]
+LEVELS = ["mean", "median", "minimum", "maximum"]
+DTYPES = st.sampled_from(["bool", "uint8", "int16", "int64", "f4", "f8", "c8", "c16"])
+RATES = st.integers(1, 7) | st.sampled_from([40, 147, 160, 1000, 1001])
+EFFORTS = [100, pytest.param(1500, marks=pytest.mark.slow)]
+
+
+def assert_close(actual, expected):
+    """To rounding, relative to the largest value."""
+    allowed = 100 * np.finfo(expected.dtype).eps * max(1, abs(expected).max(initial=0))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=allowed, strict=True)
+
+
+@st.composite
+def signals(draw, dtypes=DTYPES):
+    """An array and an axis of it. SciPy cannot extend a single cell."""
+    shape = draw(st.lists(st.integers(1, 3), max_size=2))
+    axis = draw(st.integers(0, len(shape)))
+    shape.insert(axis, draw(st.integers(2, 9) | st.integers(2, 300)))
+    x = whole_numbers(draw(SEEDS), shape, draw(dtypes))
+    return draw(st.sampled_from([x, x[::-1], np.asfortranarray(x)])), axis - len(shape) * draw(
+        st.booleans()
+    )
+
+
+@st.composite
+def filters(draw):
+    taps = draw(st.integers(1, 9) | st.integers(1, 400))
+    return whole_numbers(draw(SEEDS), [taps], draw(DTYPES))
+
+
+@pytest.mark.parametrize("examples", EFFORTS)
+def test_upfirdn_has_scipys_values_and_dtypes(examples):
+    @seeded(examples)
+    @given(filters(), signals(), RATES, RATES, st.sampled_from(MODES), st.sampled_from([0, -1.5]))
+    def check(h, cells, up, down, mode, cval):
+        arguments = h, cells[0], up, down, cells[1], mode, cval
+        assert_close(signal.upfirdn(*arguments), scipy.signal.upfirdn(*arguments))
+
+    check()
+
+
+@pytest.mark.parametrize("examples", EFFORTS)
+def test_resample_poly_has_scipys_values_and_dtypes(examples):
+    # SciPy takes a level out of integers, and scales a filter of them, in their own dtype.
+    wide = signals(st.sampled_from(["int16", "f4", "f8", "c8"]))
+    given_filters = filters().map(lambda h: h.astype(np.result_type(h, "f4")))
+    windows = given_filters | st.sampled_from([("kaiser", 5.0), "hann", 3.0, [0.25, 0.5, 0.25]])
+
+    @seeded(examples)
+    @given(wide, RATES, RATES, windows, st.sampled_from(MODES + LEVELS), st.sampled_from([None, 2]))
+    def check(cells, up, down, window, padtype, cval):
+        arguments = (
+            cells[0],
+            up,
+            down,
+            cells[1],
+            window,
+            padtype,
+            cval if padtype == "constant" else None,
+        )
+        actual, expected = signal.resample_poly(*arguments), scipy.signal.resample_poly(*arguments)
+        if up == down:
+            assert_same(actual, expected)
+        elif padtype in LEVELS and cells[0].dtype in ("f4", "c8"):  # SciPy's level is float32.
+            np.testing.assert_allclose(
+                actual, expected, atol=1e-4 * max(1, abs(expected).max()), strict=True
+            )
+        else:
+            assert_close(actual, expected)
+
+    check()
+
+
+@pytest.mark.parametrize("rates", [(160, 147), (2, 3), (3, 1), (1, 4), (2000, 1999), (3, 700)])
+@pytest.mark.parametrize("padtype", ["line", "mean"])
+def test_long_signals(rates, padtype, monkeypatch):
+    monkeypatch.setattr(_resampling, "_COPIED_CELLS", 70_000)
+    x = np.random.default_rng(0).standard_normal((50_001, 2))
+    expected = scipy.signal.resample_poly(x, *rates, padtype=padtype)
+    assert_close(signal.resample_poly(x, *rates, padtype=padtype), expected)
+
+
+def test_no_inserted_zero_or_discarded_output_is_computed(products):
+    x = np.ones(147 * 500)
+    signal.resample_poly(x, 160, 147)
+    assert 0 < sum(products) <= 160 * 500 * (147 + 21)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *[
+            ("upfirdn", changes)
+            for changes in ({"h": []}, {"h": [[1]]}, {"mode": "mean"}, {"axis": 1}, {"x": 1.0})
+        ],
+        *[
+            ("resample_poly", changes)
+            for changes in (
+                {"up": 1.5},
+                {"padtype": "zeros"},
+                {"padtype": "edge", "cval": 1},
+                {"window": [[1.0]]},
+                {"window": "nonsense"},
+                {"axis": 1},
+            )
+        ],
+        *[
+            (name, changes)
+            for name in ("upfirdn", "resample_poly")
+            for changes in ({"up": 0}, {"down": -1}, {"up": None}, {"cval": 1j})
+        ],
+    ],
+)
+def test_errors_have_scipys_types(name, changes):
+    arguments = {"x": np.ones(5), "up": 3, "down": 2} | ({"h": [1, 2]} if name == "upfirdn" else {})
+    with pytest.raises((ValueError, TypeError, IndexError)) as expected:
+        getattr(scipy.signal, name)(**arguments | changes)
+    with pytest.raises(expected.type):
+        getattr(signal, name)(**arguments | changes)
+
+
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (4, 0)])
+def test_empty_signals(shape):
+    assert_same(
+        signal.resample_poly(np.ones(shape), 3, 2), np.zeros((-(-shape[0] * 3 // 2), *shape[1:]))
+    )
+
+
+# ---- Departures from SciPy.
+
+
+def _by_definition(h, x, up, down):
+    """Each cell adds a copy of the filter, so a NaN reaches exactly the outputs under that."""
+    dense = np.zeros((len(x) - 1) * up + len(h), np.result_type(h, x))
+    with np.errstate(invalid="ignore"):
+        for number, cell in enumerate(x):
+            dense[number * up :][: len(h)] += cell * h
+    return dense[::down]
+
+
+@on(NUMPY, SIMULATOR, GPU)
+@pytest.mark.parametrize(("taps", "up", "down"), [(7, 3, 2), (2, 5, 3), (330, 160, 147)])
+def test_a_nan_or_an_inf_stays_in_its_window(xp, taps, up, down):
+    h, x = whole_numbers(0, [taps], "f4"), whole_numbers(1, [2000], "f4")
+    x[[0, 700, 1500]] = np.nan, np.inf, np.nan
+    actual = signal.upfirdn(h, xp.asarray(x), up, down)
+    assert_same(actual if xp is np else from_gpu(actual), _by_definition(h, x, up, down))
+
+
+def test_a_level_is_taken_out_of_unsigned_cells_without_wrapping():
+    x = whole_numbers(0, [50], "u1", 200)
+    expected = scipy.signal.resample_poly(x.astype(float), 2, 3, padtype="maximum")
+    assert_close(signal.resample_poly(x, 2, 3, padtype="maximum"), expected)
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES[1:] if mode != "antisymmetric"])
+def test_a_single_cell_is_extended_by_itself(mode):
+    assert signal.upfirdn([1, 1, 1], [2.0], mode=mode).tolist() == [6, 6, 6]
+
+
+def test_a_filter_that_is_changed_between_calls_counts_anew():
+    h, x = np.ones(4), np.ones(9)
+    first = signal.upfirdn(h, x, 3, 2)
+    h *= 2
+    assert_same(signal.upfirdn(h, x, 3, 2), 2 * first)
+
+
+# ---- CuPy arrays.
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize(
+    ("shape", "dtypes", "up", "down", "options"),
+    [
+        ((400, 3), ("i2", "f4"), 3, 2, {"padtype": "antireflect"}),
+        ((2, 30), ("c8", "c8"), 2, 5, {"axis": 1, "cval": 1j}),
+        ((30,), ("c16", "f8"), 4, 1, {"padtype": "mean"}),
+        ((30,), ("f4", "f4"), 1, 3, {"padtype": "line"}),
+    ],
+)
+def test_cupy_arrays(device, shape, dtypes, up, down, options):
+    x, h = whole_numbers(0, shape, dtypes[0]), whole_numbers(1, [11], dtypes[1])
+    expected = scipy.signal.resample_poly(x, up, down, window=h, **options)
+    for window in h, to_gpu(h):
+        actual = signal.resample_poly(to_gpu(x), up, down, window=window, **options)
+        assert_close(from_gpu(actual), expected)
+    assert_close(signal.resample_poly(x, up, down, window=to_gpu(h), **options), expected)
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize(("dtype", "taps"), [("f4", 50), ("c8", 50), ("f4", 3 * LONGEST_RUN + 50)])
+def test_reproducible_bits_are_the_same_on_both_devices(device, dtype, taps):
+    rng = np.random.default_rng(0)
+    h, x = (rng.standard_normal(2 * size, "f4").view(dtype)[:size] for size in (taps, 9000))
+    down = 2 if taps < 100 else 1000
+    expected = signal.upfirdn(h, x, 3, down, precision="reproducible")
+    assert_same(from_gpu(signal.upfirdn(h, to_gpu(x), 3, down, precision="reproducible")), expected)
+    assert_close(expected, scipy.signal.upfirdn(h, x, 3, down))
