@@ -174,9 +174,11 @@ class Phase(NamedTuple):
     axis: Axis
 
 
-def sources(positions: range, size: int, mode: PaddingMode) -> NDArray[np.intp]:
+def sources(positions: range | NDArray[np.intp], size: int, mode: PaddingMode) -> NDArray[np.intp]:
     """The real cell that each position stands for, or -1 for a zero."""
-    at = np.arange(positions.start, positions.stop, positions.step)
+    at = positions
+    if isinstance(at, range):
+        at = np.arange(at.start, at.stop, at.step)
     if mode == "zeros":
         return np.where((at >= 0) & (at < size), at, -1)
     if mode == "replicate":
@@ -185,5 +187,5 @@ def sources(positions: range, size: int, mode: PaddingMode) -> NDArray[np.intp]:
         return at % size
     repeat = int(mode == "symmetric")
     period = max(1, 2 * (size - 1 + repeat))
-    at %= period
+    at = at % period
     return np.where(at < size, at, period - repeat - at)
