@@ -5,10 +5,11 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from gpuconv._cuda.model import REFERENCE_CARDS
-from gpuconv._cuda.runtime import compiler
+from gpuconv._cuda.runtime import compiler, structs
 from tests.simulator.gpu import SourceKernel
 from tests.support.matrix import BY_NAME, CASES, select
 from tests.support.picks import LARGE_BATCH
@@ -69,6 +70,22 @@ def _kernel(body="", **constants):
 def test_a_warning_would_be_noticed():
     with pytest.raises(AssertionError, match="never referenced"):
         _check_compiles([_kernel("int unused;")])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    ["Index x; Index y; Index at[2];", "Index y[2]; Index x; Index at;", "Index y, z, at[2];"],
+)
+def test_parameters_that_are_swapped_resized_or_renamed_do_not_compile(fields):
+    check = structs.layout_check({"inner": {"y": 1, "x": 2, "at": (3, 4)}})
+
+    def kernel(fields):
+        body = f"struct In {{ {fields} }}; struct P {{ In inner; }}; static_assert(MATCHES(P{{}}));"
+        return _kernel(body, Index=np.dtype(np.int32), MATCHES=check)
+
+    compiler.compile_kernel(kernel("Index y, x, at[2];"))
+    with pytest.raises(compiler.CompileError):
+        compiler.compile_kernel(kernel(fields))
 
 
 def test_an_error_carries_the_log():

@@ -34,7 +34,7 @@ def errors(case, device):
     operands = case.operands(lambda _, shape, dtype: np.full(shape, CELL, dtype))
     if "weight" in operands:
         operands["weight"][...] = 1
-    (expected,) = case.reference(operands)
+    (expected,) = case.run({n: a.astype(float) for n, a in operands.items()}, device="cpu")
     names = {"direct", "tile", "split", "separable"} & {
         *case.explain(operands, device=device).candidates
     }

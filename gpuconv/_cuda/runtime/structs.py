@@ -61,4 +61,4 @@ def layout_check(struct: Struct) -> str:
         return "{}"
 
     fields = initialiser(struct, "p")
-    return f"[]([[maybe_unused]] auto p) {{ p = {fields}; return {' && '.join(sizes)}; }}"
+    return f"[](auto p) {{ return sizeof(decltype(p){fields}) > 0 && {' && '.join(sizes)}; }}"
