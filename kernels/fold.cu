@@ -30,7 +30,8 @@ __device__ Sum fold(const Sum* padded, const Point& at, const Params& p) {
       if (position >= start && position < stop &&
           source_cell(position, size, mode_of(AXIS)) == cell) {
         const Index offset = (position - start) * p.padded_strides.spatial[AXIS];
-        sum += fold<AXIS + 1>(padded + offset, at, p);
+        const Sum term = fold<AXIS + 1>(padded + offset, at, p);
+        if (RUN == 0 || term != 0) sum += term;  // Zeros do not count towards a run.
       }
       if (alone) break;
       position = position >= cell ? max(position + 1, size) : position + 1;

@@ -84,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (unneeded(flag) || block.row >= block.rows) return;
 
   Results& results = shared.results;
-  if (CORE == Core::fma && p.epilogue.mend) {  // Most blocks have nothing to mend.
+  if (CORE == Core::fma && p.epilogue.only_nans) {  // Most blocks have nothing to mend.
     bool marked = false;
     results.locate_rows(block);
     __syncthreads();

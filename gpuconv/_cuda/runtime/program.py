@@ -139,7 +139,8 @@ class Program:
         require(shared_bytes <= self.card.shared_per_block and blocks < 2**31)
         numbers = list(structs.numbers(params))
         sizes = [max(t.size, len(t.extent) // t.dtype.itemsize) for t in tensors if t]
-        values = [abs(n.value if isinstance(n, Divisor) else n) for n in numbers]
+        indices = [n for n in numbers if not isinstance(n, np.ndarray)]
+        values = [abs(n.value if isinstance(n, Divisor) else n) for n in indices]
         narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < _NARROW
         index = INT32 if narrow else INT64
         packed = structs.pack(numbers, index)
