@@ -69,6 +69,17 @@ class Footprint(NamedTuple):
     def flat(self) -> bool:
         return not any(run.height for run in self.runs)
 
+    @property
+    def holds_centre(self) -> bool:
+        """Whether each cell is in its own window."""
+        axis, centre = self.axis, self.before
+        return any(
+            start[:axis] == centre[:axis]
+            and start[axis + 1 :] == centre[axis + 1 :]
+            and 0 <= centre[axis] - start[axis] < length
+            for start, length, _ in self.runs
+        )
+
 
 Chain = tuple[Pass | Footprint, ...]
 """Each pass reads the result of the one before. An empty chain gives the input itself.

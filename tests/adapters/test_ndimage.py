@@ -12,6 +12,7 @@ from gpuconv import ndimage
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
 from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
 
+NAMES = ["convolve", "convolve1d", "correlate", "correlate1d"]
 MODES = ["reflect", "constant", "nearest", "mirror", "wrap"]
 ALIASES = ["grid-mirror", "grid-constant", "grid-wrap"]
 DTYPES = ["bool", "uint8", "int8", "uint16", "int32", "int64", "uint64", "f4", "f8", "c8", "c16"]
@@ -21,7 +22,7 @@ EFFORTS = [150, pytest.param(3000, marks=pytest.mark.slow)]
 @st.composite
 def calls(draw):
     """A function's name, its two arrays and its options. Quarters keep every sum exact."""
-    name, ndim = draw(st.sampled_from(ndimage.__all__)), draw(st.integers(1, 4))
+    name, ndim = draw(st.sampled_from(NAMES)), draw(st.integers(1, 4))
     shape = draw(st.lists(st.integers(1, 6), min_size=ndim, max_size=ndim))
     x = whole_numbers(draw(SEEDS), shape, draw(st.sampled_from(DTYPES)))
     x = draw(st.sampled_from([x, np.asfortranarray(x), x[::-1]]))
@@ -90,7 +91,13 @@ def test_signatures_are_scipys(name):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
-    assert summary(ndimage) == summary(scipy.ndimage)
+    ours, theirs = summary(ndimage), summary(scipy.ndimage)
+    added = ["precision", "nan_policy"]
+    if theirs[-1][0] == "kwargs":  # We name what SciPy passes on.
+        theirs, added = theirs[:-1], [*added, "truncate", "radius"]
+    assert ours[: len(theirs)] == theirs
+    for extra, kind, _ in ours[len(theirs) :]:
+        assert extra in added and kind == inspect.Parameter.KEYWORD_ONLY
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f8", 1e-13), ("u1", 0)])

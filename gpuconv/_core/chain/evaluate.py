@@ -1,0 +1,214 @@
+"""The operations that take one block from the input to the result."""
+
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+from ..dtypes import DType, is_whole
+from ..geometry import as_slice
+from ..partition import Block, box, slices
+from ..passes import Pass, slack
+from ..problem import Shape
+from .arithmetic import Cells, TypedFilter, TypedPass, limits
+from .stages import Stage, is_product, modes, padding, stages
+from .tape import Tape
+from .windows import slide
+
+
+class Misfit(OverflowError):
+    """An integer result is beyond its dtype."""
+
+
+class Result(NamedTuple):
+    """A box of cells in a flat buffer."""
+
+    buffer: Any
+    shape: Shape
+    steps: Shape
+
+
+def evaluate(tape: Tape, filter: TypedFilter, block: Block, shape: Shape) -> Result:
+    """The block's cells, ready to be cast to the filter's dtype. They are dense if `checked`."""
+    if len(filter.branches) == 1 and filter.combine == "sum":
+        result = _branch(tape, filter, 0, block, shape, filter.dtype)
+        return _dense(tape, result, result.buffer.dtype) if filter.checked else result
+
+    dtype = filter.combined.dtype
+    total: Any = None
+    for number in range(len(filter.branches)):
+        term = _dense(tape, _branch(tape, filter, number, block, shape, dtype), dtype)
+        if filter.combine == "magnitude":
+            tape.apply("multiply", term.buffer, term.buffer, out=term.buffer)
+        if total is None:
+            tape.held.append(total := term.buffer)
+        elif filter.combine == "ratio":
+            tape.apply("divide", total, term.buffer, out=total)
+        else:
+            ufunc = "add" if filter.signs[number] > 0 else "subtract"
+            tape.apply(ufunc, total, term.buffer, out=total)
+    if filter.combine == "magnitude":
+        tape.apply("sqrt", total, out=total)
+    if filter.combine == "ratio" and is_whole(filter.dtype):
+        _add_slack(tape, total, taps=1 << 12, cells=filter.combined)
+    if filter.dtype.kind == "b" and not filter.combined.whole:
+        tape.apply("trunc", total, out=total)
+    return term._replace(buffer=total)
+
+
+def check_range(least: float, most: float, dtype: DType) -> None:
+    """Raise unless these extremes of a result, which may be NaN, are truncated into `dtype`."""
+    low, high = limits(dtype)
+    if not low - 1 < least <= most < high + 1:
+        culprit = most if low - 1 < least else least
+        raise Misfit(f"the result reaches {float(culprit):g}, which does not fit {dtype}")
+
+
+def _dense(tape: Tape, cells: Result, dtype: DType) -> Result:
+    """These cells with no gaps between them, in `dtype`."""
+    size = prod(cells.shape)
+    if cells.buffer.dtype == dtype and len(cells.buffer) == size:
+        return cells._replace(steps=tape.steps(cells.shape))
+    dense = Result(tape.spare(size, dtype, cells.buffer), cells.shape, tape.steps(cells.shape))
+    tape.copy(tape.view(*dense), tape.view(*cells))
+    return dense
+
+
+def _cast(tape: Tape, buffer: Any, dtype: DType) -> Any:
+    if buffer.dtype == dtype:
+        return buffer
+    tape.copy(cast := tape.spare(len(buffer), dtype, buffer), buffer)
+    return cast
+
+
+def _branch(
+    tape: Tape, filter: TypedFilter, number: int, block: Block, shape: Shape, next_dtype: DType
+) -> Result:
+    """A branch's result, as it will be once it is cast to `next_dtype`."""
+    branch = filter.branches[number]
+    if not branch.passes:
+        extents = tuple(map(len, block))
+        dtype = next_dtype if len(filter.branches) > 1 else branch.source.dtype
+        cells = Result(tape.spare(prod(extents), dtype), extents, tape.steps(extents))
+        tape.load(tape.view(*cells), number, slices(block))
+        return cells
+
+    source: Result | None = None
+    held = box(shape)
+    for stage in stages(branch, block, shape, tape.order):
+        cells = _padded_copy(tape, filter, number, stage, source, held, shape)
+        for at, step in enumerate(stage.passes, 1):
+            cells, has_slack = _pass(tape, cells, step, filter)
+            last = stage.results is block and at == len(stage.passes)
+            buffer = _rounded(tape, cells.buffer, step, has_slack, next_dtype if last else None)
+            cells = cells._replace(buffer=buffer)
+        source, held = cells, stage.results
+    return cells
+
+
+def _padded_copy(
+    tape: Tape,
+    filter: TypedFilter,
+    number: int,
+    stage: Stage,
+    source: Result | None,
+    held: Block,
+    shape: Shape,
+) -> Result:
+    """The cells that a stage reads, from the stage before or else from the input."""
+    branch, extents = filter.branches[number], tuple(map(len, stage.positions))
+    buffer = tape.spare(prod(extents), stage.passes[0].dtype, source and source.buffer)
+    copy = Result(buffer, extents, tape.steps(extents))
+    cells, by_axis = tape.view(*copy), modes(branch)
+    along = enumerate(zip(stage.positions, held, shape, strict=True))
+    plans = [padding(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
+    for loads in product(*(plan.loads for plan in plans)):
+        target, index = map(slices, zip(*loads, strict=True))
+        if source is None:
+            tape.load(cells[target], number, index)
+        else:
+            tape.copy(cells[target], tape.view(*source)[index])
+
+    # Each axis pads the cells that the axes before it have filled, corners included.
+    filled = [slice(*_extent(plan.loads)) for plan in plans]
+    cvals = {axis: step.window.cval for step in stage.passes for axis in step.window.padding}
+    blanks = []
+    for axis, plan in enumerate(plans):
+        for side, echoed in plan.echoes:
+            filled[axis] = as_slice(side)
+            target_cells = cells[tuple(filled)]
+            if isinstance(echoed, range):
+                filled[axis] = as_slice(echoed)
+                tape.copy(target_cells, cells[tuple(filled)])
+            else:
+                filled[axis] = slice(None)
+                tape.take(target_cells, cells[tuple(filled)], echoed, axis)
+        if not plan.blanks:
+            filled[axis] = slice(None)
+        blanks += [(cells[(*[slice(None)] * axis, as_slice(side))], axis) for side in plan.blanks]
+
+    for blank, axis in blanks:
+        tape.copy(blank, _blank(cvals[axis], branch.reads if source is None else "cells"))
+    if source is None and branch.reads == "values":
+        tape.zero_nans(buffer)
+    elif source is None and branch.reads == "validity":
+        tape.apply("equal", buffer, buffer, out=buffer)
+    return copy
+
+
+def _extent(loads: list[tuple[range, range]]) -> tuple[int, int]:
+    return min(target.start for target, _ in loads), max(target.stop for target, _ in loads)
+
+
+def _blank(cval: float, reads: str) -> float:
+    """What becomes `cval` once the cells are turned into their validity."""
+    return float("nan") if reads == "validity" and not cval else cval
+
+
+def _pass(tape: Tape, cells: Result, step: TypedPass, filter: TypedFilter) -> tuple[Result, bool]:
+    """A pass's result before its rounding, and whether that has its slack already."""
+    window, extents = step.window, list(cells.shape)
+    for axis, sides in window.padding.items():
+        extents[axis] -= sum(sides)
+    shape = tuple(extents)
+    if not is_product(step) or filter.reproducible:
+        buffer = _cast(tape, cells.buffer, step.dtype)
+        buffer = slide(tape, buffer, step, cells.steps, filter.omit_nan, filter.reproducible)
+        return Result(buffer, shape, cells.steps), False
+
+    cells = _dense(tape, cells, step.dtype)
+    out = tape.spare(prod(shape), step.dtype, cells.buffer)
+    inner = cells.steps[window.axis]
+    lines = cells.buffer.reshape(-1, cells.shape[window.axis], inner)
+    has_slack = tape.correlate(lines, step, out.reshape(-1, shape[window.axis], inner))
+    return Result(out, shape, tape.steps(shape)), has_slack
+
+
+def _rounded(
+    tape: Tape, buffer: Any, step: TypedPass, has_slack: bool, next_dtype: DType | None
+) -> Any:
+    """Round a pass's result, as far as a cast to `next_dtype` will not."""
+    if step.rounding == "none":
+        return buffer
+    if step.rounding == "narrow":
+        rounds = next_dtype is not None and next_dtype == step.result.dtype
+        return buffer if rounds else _cast(tape, buffer, step.result.dtype)
+    if step.rounding == "slack" and not has_slack:
+        assert isinstance(step.window, Pass)
+        _add_slack(tape, buffer, step.window.taps, step.result)
+    if next_dtype is None or next_dtype.kind not in "iu":
+        tape.apply("trunc", buffer, out=buffer)
+    return buffer
+
+
+def _add_slack(tape: Tape, sums: Any, taps: int, cells: Cells) -> None:
+    relative, least, most = slack(taps)
+    allowance = tape.spare(len(sums), sums.dtype, sums)
+    if max(-cells.low, cells.high) * relative <= least:
+        tape.apply("copysign", least, sums, out=allowance)
+    else:
+        tape.apply("absolute", sums, out=allowance)
+        tape.apply("multiply", allowance, relative, out=allowance)
+        tape.apply("maximum", allowance, least, out=allowance)
+        tape.apply("minimum", allowance, most, out=allowance)
+        tape.apply("copysign", allowance, sums, out=allowance)
+    tape.apply("add", sums, allowance, out=sums)

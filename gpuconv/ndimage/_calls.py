@@ -1,0 +1,119 @@
+"""From a call of a named filter to its result: described and planned once, and then looked up."""
+
+import os
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from gpuconv._api.arguments import one_of
+from gpuconv._core import caches
+from gpuconv._core.chain.evaluate import Misfit
+from gpuconv._core.dtypes import DType, native, real_dtype, sum_dtype
+from gpuconv._core.passes import Filter
+from gpuconv._core.problem import Precision
+from gpuconv._filters.devices import as_array, device_of
+
+from . import _arguments, _devices
+from ._devices import Job, Step
+
+_STEP_BYTES = 64 << 10
+_PLAIN = frozenset({int, float, str, bool, type(None)})
+_steps: dict[Hashable, Step] = {}
+caches.register(_steps.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_steps.clear)
+
+
+class Context(NamedTuple):
+    """What every named filter is told of its call. Complex data is described a part at a time."""
+
+    ndim: int
+    source: DType
+    result: DType
+    cval: float
+    precision: Precision
+    omit_nan: bool
+    is_complex: bool
+
+    @property
+    def between(self) -> DType:
+        """What SciPy rounds to between passes."""
+        return sum_dtype(self.result)
+
+
+Describe = Callable[..., Filter]
+"""Takes a `Context` and a function's own arguments, and checks them."""
+
+
+class Probe(NamedTuple):
+    """Passed as `input`, it makes a function return what it would do instead of doing it."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
+    """`options` are ``precision, nan_policy, cval``, and then the arguments of `describe`."""
+    if output is None and type(input) is np.ndarray and input.dtype.isnative:
+        x, out, fresh = input, np.empty(input.shape, input.dtype), True
+        where = None
+    elif type(input) is Probe:
+        return _job(describe, input, _result_dtype(input, output), options)
+    else:
+        x, fresh = as_array("input", input), _arguments.is_dtype(output)
+        with device_of(x):
+            out = _arguments.output_array(output, x, _result_dtype(x, output))
+        where = None if type(x) is np.ndarray else x.device.id
+
+    kinds = tuple(map(type, options))
+    values = options if _PLAIN.issuperset(kinds) else tuple(map(_by_value, options))
+    device = os.environ.get("GPUCONV_DEVICE")
+    key = describe, x.shape, x.strides, x.dtype, out.dtype, where, device, kinds, values
+    step = _steps.get(key)
+    if step is None:
+        job = _job(describe, x, out.dtype, options)
+        caches.charge(_STEP_BYTES + job.nbytes)
+        step = _steps[key] = _devices.prepare(job, x)
+    try:
+        step(x, out, fresh)
+    except Misfit as error:
+        raise _arguments.with_cure(error) from None
+    return output if isinstance(output, np.ndarray) else out
+
+
+def _by_value(option: Any) -> Hashable:
+    """What stands for an option in a key. Whatever is not understood equals nothing else."""
+    kind = type(option)
+    if kind in _PLAIN or kind is complex:
+        return kind.__name__, option
+    if kind is tuple or kind is list or kind is range:
+        return tuple(map(_by_value, option))
+    if (kind is np.ndarray or isinstance(option, np.generic)) and not option.dtype.hasobject:
+        return option.dtype, option.shape, option.tobytes()
+    return object()
+
+
+def _result_dtype(x: Any, output: Any) -> DType:
+    source = _arguments.checked_dtype("input", x.dtype)
+    return _arguments.result_dtype(output, source, source.kind == "c")
+
+
+def _job(describe: Describe, x: Any, dtype: DType, options: tuple[Any, ...]) -> Job:
+    precision, nan_policy, cval, *own = options
+    source, result = _arguments.checked_dtype("input", x.dtype), native(dtype)
+    one_of("precision", precision, get_args(Precision))
+    omit_nan, fill = _arguments.omits_nan(nan_policy), _arguments.constant(cval, source)
+    is_complex = source.kind == "c"
+    if omit_nan and is_complex:
+        raise ValueError("nan_policy='omit' needs real input; filter its two parts separately")
+    dtypes = real_dtype(source), real_dtype(result)
+    parts = [
+        describe(Context(x.ndim, *dtypes, part, precision, omit_nan, is_complex), *own)
+        for part in (fill.real, fill.imag)[: 1 + is_complex]
+    ]
+    return Job(tuple(parts), dtype)

@@ -1,0 +1,206 @@
+"""Where a described filter meets a device."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuconv._api.dispatch import request
+from gpuconv._core.chain import arithmetic
+from gpuconv._core.chain.arithmetic import Cells, TypedFilter
+from gpuconv._core.dtypes import Array, DType, native, real_dtype
+from gpuconv._core.overlap import same_file
+from gpuconv._core.passes import Filter, Footprint
+from gpuconv._core.problem import Shape
+from gpuconv._cpu import chain
+from gpuconv._cpu.runtime.threads import worthwhile
+from gpuconv._cuda import model, runtime
+
+from . import _cupy
+
+Step = Callable[[Any, Any, bool], None]
+"""Takes the input, the output, and whether that is new. If not, it may overlap the input, and a
+result that does not fit must leave it as it was."""
+
+_BYTES_PER_TAP = 32
+_BYTES_PER_RUN = 600
+
+
+class Job(NamedTuple):
+    """A checked call of a named filter."""
+
+    parts: tuple[Filter, ...]
+    """One, or one for the real part and one for the imaginary."""
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory its windows take up."""
+        return sum(
+            len(w.runs) * _BYTES_PER_RUN
+            if isinstance(w, Footprint)
+            else len(w.weights) * _BYTES_PER_TAP
+            for part in self.parts
+            for branch in part.branches
+            for w in branch
+        )
+
+
+def choose_device(job: Job, x: Any) -> tuple[str, str]:
+    """The device, and why."""
+    asked = request({})
+    if asked.device != "auto":
+        return asked.device, asked.why
+    if runtime.is_device_array(x):
+        return "cuda", "the arrays are on a GPU"
+    nbytes = x.size * (x.itemsize + job.dtype.itemsize)
+    copies = model.HOST_CALL_SECONDS + nbytes / model.HOST_BYTES_PER_SECOND
+    seconds = cpu_plan(job, x).seconds * len(job.parts) if x.size and x.ndim else 0
+    if seconds / worthwhile(seconds) < copies:
+        return "cpu", "too little work to repay copies to a GPU"
+    if runtime.optional() is None:
+        return "cpu", "there is no usable GPU"
+    return "cuda", "the work repays the copies to the GPU"
+
+
+def method(job: Job, x: Any, device: str) -> tuple[str, str]:
+    """The algorithm's name and label, for `explain`."""
+    if device == "cuda":
+        return "passes", "one at a time"
+    sweeps = cpu_plan(job, x).sweeps if x.size and x.ndim else 1
+    return "chain", "in one sweep" if sweeps == 1 else f"in {sweeps} sweeps"
+
+
+def cpu_plan(job: Job, x: Any) -> chain.Plan:
+    """The plan for data of a usual range."""
+    filter, cells = job.parts[0], arithmetic.cells_of(real_dtype(native(x.dtype)))
+    if arithmetic.must_measure(filter, cells.dtype):
+        cells = cells._replace(low=0, high=2**16 - 1)
+    return chain.plan(arithmetic.typed_filter(filter, cells), x.shape, x.strides)
+
+
+def prepare(job: Job, x: Any) -> Step:
+    """What runs a job on arrays like `x`."""
+    device, _ = choose_device(job, x)
+    if not x.size:
+        return lambda x, out, fresh: None
+    if not x.ndim:
+        step = prepare(job, x[None])
+        return lambda x, out, fresh: step(x[None], out[None], fresh)
+    resident = runtime.is_device_array(x)
+    if device == "cpu":
+        on_cpu = _by_parts(job, x, _on_cpu, np)
+        return partial(_through_host, on_cpu) if resident else on_cpu
+    gpu = runtime.require()
+    on_gpu = _by_parts(job, x, _on_gpu, gpu.cupy)
+    if resident:
+        return partial(_on_own_gpu, on_gpu)
+    forced = request({}).device == "cuda"
+    return partial(_through_gpu, on_gpu, None if forced else _by_parts(job, x, _on_cpu, np))
+
+
+def _on_own_gpu(step: Step, x: Any, out: Any, fresh: bool) -> None:
+    if out.device.id != x.device.id:
+        raise ValueError("input and output are on different GPUs; copy them to one GPU first")
+    with runtime.require().on_device(x.device.id):
+        step(x, out, fresh)
+
+
+def _through_gpu(step: Step, otherwise: Step | None, x: Array, out: Array, fresh: bool) -> None:
+    """One upload and one download, however many passes there are."""
+    gpu = runtime.require()
+    try:
+        result = gpu.empty_like(out)
+        step(gpu.upload(x), result, True)
+    except gpu.out_of_memory:
+        if otherwise is None:
+            raise
+        return otherwise(x, out, fresh)
+    gpu.download(result, out)
+
+
+def _through_host(step: Step, x: Any, out: Any, fresh: bool) -> None:
+    gpu, result = runtime.require(), np.empty(out.shape, out.dtype)
+    with gpu.on_device(x.device.id):
+        step(gpu.download(x), result, True)
+        out[...] = gpu.upload(result)
+
+
+Backend = Callable[[Filter, Cells, Shape, Shape], Step]
+"""Takes a filter, and the range, shape and strides of its input."""
+
+
+def _by_parts(job: Job, x: Any, backend: Backend, xp: Any) -> Step:
+    """Real filters for real or complex data."""
+    real = partial(_by_range, backend, real_dtype(native(x.dtype)), x.shape, x.strides)
+    if len(job.parts) == 1:
+        return real(job.parts[0])
+
+    def both(*parts: Filter) -> Step:
+        first, second = map(real, parts)
+
+        def step(x: Any, out: Any, fresh: bool) -> None:
+            x = x if fresh or not _overlap(xp, x, out) else x.copy()
+            first(x.real, out.real, True)
+            second(x.imag, out.imag, True)
+
+        return step
+
+    if not job.parts[0].magnitude:
+        return both(*job.parts)
+    terms = [
+        both(
+            *(p._replace(branches=(p.branches[n],), signs=(1,), magnitude=False) for p in job.parts)
+        )
+        for n in range(len(job.parts[0].branches))
+    ]
+
+    @np.errstate(all="ignore")
+    def root_of_squares(x: Any, out: Any, fresh: bool) -> None:
+        """Of complex numbers, as SciPy has it: the squares are not those of their magnitudes."""
+        total, term = xp.zeros(out.shape, complex), xp.empty(out.shape, native(out.dtype))
+        for step in terms:
+            step(x, term, True)
+            total += term.astype(complex) ** 2
+        out[...] = xp.sqrt(total)
+
+    return root_of_squares
+
+
+def _by_range(backend: Backend, dtype: DType, shape: Shape, strides: Shape, filter: Filter) -> Step:
+    if not arithmetic.must_measure(filter, dtype):
+        return backend(filter, arithmetic.cells_of(dtype), shape, strides)
+    steps = cache(lambda cells: backend(filter, cells, shape, strides))
+    return lambda x, out, fresh: steps(arithmetic.measured(x))(x, out, fresh)
+
+
+def _overlap(xp: Any, x: Any, out: Any) -> bool:
+    return bool(xp.may_share_memory(x, out) or same_file(x, out))
+
+
+def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+    typed = arithmetic.typed_filter(filter, cells)
+    run, branches, checked = (
+        chain.plan(typed, shape, strides).run,
+        len(typed.branches),
+        typed.checked,
+    )
+
+    def step(x: Array, out: Array, fresh: bool) -> None:
+        if fresh or not (checked or _overlap(np, x, out)):
+            return run((x,) * branches, out)
+        is_input = x.__array_interface__ == out.__array_interface__
+        if is_input and not checked and (in_place := chain.plan_in_place(typed, shape, strides)):
+            return in_place.run((x,) * branches, out)
+        run((x,) * branches, result := np.empty_like(out))
+        out[...] = result
+
+    return step
+
+
+def _on_gpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+    typed: TypedFilter = arithmetic.typed_filter(filter, cells)
+    if typed.needs_python_ints:
+        return partial(_through_host, _on_cpu(filter, cells, shape, strides))
+    return lambda x, out, fresh: _cupy.run(typed, x, out)

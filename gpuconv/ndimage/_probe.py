@@ -1,0 +1,75 @@
+"""What a call would do, without its data: for `gpuconv.dask`, `gpuconv.explain` and the tests."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuconv._core.chain.evaluate import Misfit, check_range
+from gpuconv._core.dtypes import DType
+from gpuconv._core.geometry import PaddingMode
+from gpuconv._core.passes import Filter
+from gpuconv._core.problem import Pairs, Shape
+
+from ._arguments import with_cure
+from ._calls import Probe
+from ._correlation import Correlation
+from ._devices import Job
+
+Function = Callable[..., Any]
+
+
+class Reach(NamedTuple):
+    """A part of an array gives the whole array's result for the cells that are this far inside it,
+    or that lie towards an end of the array which does not wrap."""
+
+    padding: Pairs
+    modes: tuple[PaddingMode, ...]
+    dtype: DType
+    """The result's."""
+
+
+def described(function: Function, shape: Shape, dtype: Any, /, *args: Any, **kwargs: Any) -> Filter:
+    """The passes of a named filter, given all its arguments but `input`."""
+    job: Job = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
+    return job.parts[0]
+
+
+def reach(function: Function, shape: Shape, dtype: Any, /, *args: Any, **kwargs: Any) -> Reach:
+    """Check a call, given all its arguments but `input`, and say what its cells depend on."""
+    job: Job | Correlation = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
+    if isinstance(job, Correlation):
+        chains = [[(dict(enumerate(job.border.padding)), job.border.mode)]]
+    else:
+        chains = [[(w.padding, w.mode) for w in branch] for branch in job.parts[0].branches]
+    padding = []
+    modes: list[PaddingMode] = []
+    for axis, size in enumerate(shape):
+        along = [[(pad[axis], mode) for pad, mode in c if any(pad.get(axis, ()))] for c in chains]
+        # What a window reads beyond an end, it may read as far on its other side.
+        far = max(sum(max(sides) for sides, _ in windows) for windows in along)
+        used: set[PaddingMode] = {mode for windows in along for _, mode in windows}
+        if len(used) > 1 and "circular" in used:  # Only the whole axis serves both.
+            far, used = size, used - {"circular"}
+        padding.append((far, far))
+        modes.append(min(used, default="symmetric"))
+    return Reach(tuple(padding), tuple(modes), job.dtype)
+
+
+def cropped(
+    function: Function, x: Any, keep: tuple[slice, ...], /, *args: Any, **kwargs: Any
+) -> Any:
+    """``function(x, ...)[keep]``, in which the cells that are not kept need not fit the dtype."""
+    try:
+        return function(x, *args, **kwargs)[keep]
+    except OverflowError:
+        dtype = reach(function, x.shape, x.dtype, *args, **kwargs).dtype
+    call = inspect.signature(function).bind(x, *args, **kwargs)
+    call.arguments["output"] = np.int64
+    wide = function(*call.args, **call.kwargs)[keep]
+    try:
+        check_range(int(wide.min()), int(wide.max()), dtype)
+    except Misfit as error:
+        raise with_cure(error) from None
+    return wide.astype(dtype)
