@@ -5,40 +5,45 @@ tap, and which those are repeats every ``up / gcd(up, down)`` outputs. So the ou
 *period* are a bank of filters, which moves along `x` at a stride of ``down / gcd(up, down)``.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
 from math import gcd, prod
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from gpuconv._api import dispatch
 from gpuconv._api.convolution import conv
 from gpuconv._api.operations import explain
 from gpuconv._core import caches
 from gpuconv._core.dtypes import Array, DType, real_dtype
-from gpuconv._core.geometry import as_slice, ceil_div
+from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, block_shape, box, cut, slices
 from gpuconv._core.problem import Precision
 from gpuconv._core.summation import LONGEST_RUN, is_long
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import run_blocks, worthwhile
+from gpuconv._cuda import runtime
 from gpuconv._cuda.algorithms import polyphase
+from gpuconv._cuda.runtime.device import memory_order
 from gpuconv._filters import planning
 from gpuconv._filters.devices import beside, launch, on_gpu, on_host
-from gpuconv._filters.sliding import cells_read, real_parts
+from gpuconv._filters.sliding import real_parts
 
 from ._extension import extended
 
 # All measured on two Zen 5 cores.
 _FILTERS = 32
-"""A bank with fewer is too narrow for BLAS, and takes several periods instead."""
-_SPREAD = 192
-"""A bank's windows start at most this far apart, since it multiplies the zeros around each."""
-_PERIODS = 16
+"""In one matrix product. Fewer are too narrow for BLAS, and more have more zeros around them."""
+_SPREAD = 64
+"""Their windows start at most this far apart, or two windows if that is more."""
+_PERIODS = 8
 """Fewer do not repay writing out a bank that is too large to keep."""
-_GATHERED = 1 << 17
-_SMALL = 1 << 16
+_BLOCK_CELLS = 1 << 17
 _KEPT_CELLS = 1 << 17
+_MOST_CELLS = 1 << 23
 
 
 class Rates(NamedTuple):
@@ -65,55 +70,47 @@ class Rates(NamedTuple):
 def resample(x: Any, h: Any, rates: Rates, out: Any, precision: Precision) -> None:
     """Fill `out` along the last axis. `h` has its precision, and there are zeros around `x`."""
     up, down, first = rates
-    if rates.period == 1:  # Every output meets the same taps.
-        taps = h[first % up :: up][::-1]
-        if len(taps):
-            start = first // up - len(taps) + 1
-            return _slide_bank(x, taps[None], start, down // up, out[..., None], precision)
-    if on_gpu(x):
+    if rates.period == 1 and first % up < len(h):
+        _decimate(call, x, h, rates, out, precision)
+    elif on_gpu(x):
         options = {"up": up, "down": down, "first": first, "ordered": precision == "reproducible"}
-        return launch(polyphase.record, x, beside(h, x), out, **options)
-
-    h = on_host(h)
-    period = rates.period * ceil_div(_FILTERS, rates.period)
-    cells = period * (ceil_div(len(h), up) + min(_SPREAD, period * down // up))
-    if precision == "reproducible" or (cells > _KEPT_CELLS and out.size < _PERIODS * period):
-        return _gather(x, h, rates, out, precision)
-    banks = (
-        _kept_banks(h.tobytes(), h.dtype, rates, period)
-        if cells <= _KEPT_CELLS
-        else _banks(h, rates, period)
-    )
-    _in_banks(x, h, rates, out, period, banks)
-    # The zeros around a bank's windows have spread any NaN or Inf.
-    if any(np.isnan(part.max()) for part in real_parts(out)):
-        _gather(x, h, rates, out, precision, only_nans=True)
+        launch(polyphase.record, x, beside(h, x), out, **options)
+    elif dispatch.request({}).device == "cuda":
+        gpu = runtime.require()
+        near = gpu.empty_like(out)
+        resample(gpu.upload(x), h, rates, near, precision)
+        gpu.download(near, out)
+    elif precision != "reproducible" and (bank := _bank_for(on_host(h), rates, out)):
+        if not _multiply_bank(x, bank, out):  # Its zeros have spread a NaN or an Inf.
+            _gather(x, on_host(h), rates, out, precision, only_nans=True)
+    else:
+        _gather(x, on_host(h), rates, out, precision)
 
 
 def stop_with_plan(
     x: Any, h: Any, rates: Rates, out: Any, precision: Precision, result: Any
 ) -> None:
-    """Answer `explain` with the plan of one period's filters, each as long as a window."""
-    length, stride = ceil_div(len(h), rates.up), rates.period * rates.down // rates.up
-    bank = np.empty((min(rates.period, out.shape[-1]), 1, length), h.dtype)
-    plan = explain(conv, x[..., None, :], bank, stride=stride, padding="full", precision=precision)
-    if rates.period > 1 and on_gpu(x):
-        planning.stop(plan, result, "polyphase", "each output has taps of its own")
-    planning.stop(plan, result)
-
-
-def _slide_bank(x: Any, bank: Any, start: int, stride: int, out: Any, precision: Precision) -> None:
-    """Fill ``(*batch, periods, filters)``. The first period's window begins at cell `start`."""
-    reach = range(start, start + (out.shape[-2] - 1) * stride + bank.shape[1])
-    cells = cells_read(reach, x.shape[-1], "zeros")
-    conv(
-        x[..., None, as_slice(cells)],
-        bank[:, None],
-        stride=stride,
-        padding=[(cells.start - reach.start, reach.stop - cells.stop)],
-        precision=precision,
-        out=out.swapaxes(-1, -2),
+    """Answer `explain`. Each output costs what it would if they all met the same taps."""
+    up, _, first = rates
+    if rates.period == 1 and first % up < len(h):
+        planning.stop(_decimate(explain, x, h, rates, out, precision), result)
+    alike = _decimate(explain, x, h[::up], Rates(1, 1, 0), out, precision)
+    alike = replace(
+        alike, device="cuda" if on_gpu(x) or dispatch.request({}).device == "cuda" else "cpu"
     )
+    planning.stop(alike, result, "polyphase", "neighbouring outputs meet different taps")
+
+
+def _decimate(
+    apply: Callable[..., Any], x: Any, h: Any, rates: Rates, out: Any, precision: Precision
+) -> Any:
+    """When every output meets the same taps, they are one filter with a stride."""
+    up, down, first = rates
+    taps, stride = h[first % up :: up][::-1], down // up
+    before = len(taps) - 1 - first // up
+    after = (out.shape[-1] - 1) * stride + len(taps) - before - x.shape[-1]
+    options = {"stride": stride, "padding": [(before, after)], "precision": precision}
+    return apply(conv, x[..., None, :], taps[None, None], **options, out=out[..., None, :])
 
 
 def _windows(h: Array, rates: Rates, outputs: Array) -> tuple[Array, Array, Array]:
@@ -127,52 +124,88 @@ def _windows(h: Array, rates: Rates, outputs: Array) -> tuple[Array, Array, Arra
 
 
 class _Bank(NamedTuple):
-    outputs: slice
-    """Of a period."""
-    start: int
+    """The filters of one or more periods, in sets whose windows are near enough to be one."""
+
+    outputs: int
+    stride: int
+    starts: Array
+    """The first cell of each set's window."""
     weights: Array
+    """``(sets, cells of a window, filters)``. The last set may end in filters of no output."""
 
 
-def _banks(h: Array, rates: Rates, period: int) -> Iterator[_Bank]:
-    """The filters of a period, in banks of one width."""
-    spread = max(_SPREAD, ceil_div(len(h), rates.up))
-    count = ceil_div(period, ceil_div(period, max(1, spread * rates.up // rates.down)))
-    for outputs in (range(period)[at : at + count] for at in range(0, period, count)):
-        starts, taps, _ = _windows(h, rates, np.array(outputs))
-        length = taps.shape[1]
-        width = length + ceil_div((count - 1) * rates.down, rates.up)
-        weights = np.zeros((len(outputs), width), h.dtype)
-        places = sliding_window_view(weights, length, axis=1, writeable=True)
-        places[np.arange(len(outputs)), starts - starts[0]] = taps
-        yield _Bank(as_slice(outputs), int(starts[0]), weights)
+def _bank_for(h: Array, rates: Rates, out: Array) -> _Bank | None:
+    """None if it would cost more to write out than it saves."""
+    length = ceil_div(len(h), rates.up)
+    near = max(_SPREAD, 2 * length) * rates.up // rates.down
+    filters = max(1, min(_FILTERS, near, _MOST_CELLS // (4 * length)))
+    outputs = rates.period * max(1, filters // rates.period)
+    cells = outputs * (length + filters * rates.down // rates.up)
+    if cells <= _KEPT_CELLS:
+        return _kept_bank(h.tobytes(), h.dtype, rates, outputs, filters, out.dtype)
+    if cells <= _MOST_CELLS and out.size >= _PERIODS * outputs:
+        return _bank(h, rates, outputs, filters, out.dtype)
+    return None
+
+
+def _bank(h: Array, rates: Rates, outputs: int, filters: int, dtype: DType) -> _Bank:
+    sets = ceil_div(outputs, filters)
+    filters = ceil_div(outputs, sets)
+    starts, taps, _ = _windows(h, rates, np.arange(sets * filters))
+    starts, length = starts.reshape(sets, filters), taps.shape[1]
+    offsets = (starts - starts[:, :1]).ravel()
+    weights = np.zeros((sets * filters, offsets.max() + length), dtype)
+    places = sliding_window_view(weights, length, axis=1, writeable=True)
+    places[np.arange(len(taps)), offsets] = taps
+    matrices = weights.reshape(sets, filters, -1).swapaxes(1, 2).copy()
+    return _Bank(outputs, outputs * rates.down // rates.up, starts[:, 0], matrices)
 
 
 @caches.cached
-def _kept_banks(h: bytes, dtype: DType, rates: Rates, period: int) -> list[_Bank]:
-    banks = list(_banks(np.frombuffer(h, dtype), rates, period))
-    caches.charge(len(h) + sum(bank.weights.nbytes for bank in banks))
-    return banks
+def _kept_bank(h: bytes, h_dtype: DType, *arguments: Any) -> _Bank:
+    bank = _bank(np.frombuffer(h, h_dtype), *arguments)
+    caches.charge(len(h) + bank.weights.nbytes)
+    return bank
 
 
-def _in_banks(
-    x: Array, h: Array, rates: Rates, out: Array, period: int, banks: Iterable[_Bank]
-) -> None:
-    *batch, total = out.shape
-    periods, rest = divmod(total, period)
-    copied = rest and prod(batch) * (periods + 1) * period <= _SMALL
-    whole = (
-        np.empty((*batch, (periods + 1) * period), out.dtype)
-        if copied
-        else out[..., : total - rest]
+def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
+    """Copy out each set's windows, and multiply them on BLAS. Says whether there is no NaN."""
+    sets, width, filters = bank.weights.shape
+    extents = (*out.shape[:-1], ceil_div(out.shape[-1], bank.outputs))
+    cells = max(sets * (width + filters), bank.stride)  # For each period.
+    periods = max(_BLOCK_CELLS // cells, min(2 * _PERIODS, _MOST_CELLS // cells))
+    shape = block_shape(extents, limit=periods, order=memory_order(out))
+    spoilt = []
+
+    def work(block: Block, _: Scratch) -> None:
+        rows, some = slices(block[:-1]), block[-1]
+        starts = np.arange(some.start, some.stop)[:, None] * bank.stride + bank.starts
+        first, last = int(starts[0, 0]), int(starts[-1, -1])
+        held = extended(x[rows], range(first, last + width), out.dtype)
+        windows = _windows_at(held, starts - first, width).reshape(-1, sets, width)
+        sums = np.empty((len(windows), sets, filters), out.dtype)
+        np.matmul(windows.swapaxes(0, 1), bank.weights, out=sums.swapaxes(0, 1))
+        if np.isnan(sums.view(real_dtype(sums.dtype)).max()):
+            spoilt.append(block)
+        in_order = sums.reshape(len(sums), -1)[:, : bank.outputs].reshape(*held.shape[:-1], -1)
+        target = out[rows][..., some.start * bank.outputs : some.stop * bank.outputs]
+        target[...] = in_order[..., : target.shape[-1]]
+
+    threads = worthwhile(out.size * (1e-9 + width * 2e-11))
+    run_blocks(
+        work, list(cut(box(extents), shape)), threads, 3 * out.itemsize * prod(shape) * cells
     )
-    if whole.size:
-        by_period, stride = whole.reshape(*batch, -1, period), period * rates.down // rates.up
-        for outputs, start, weights in banks:
-            _slide_bank(x, weights, start, stride, by_period[..., outputs], "full")
-    if copied:
-        out[...] = whole[..., :total]
-    elif rest:
-        _gather(x, h, rates.starting_at(total - rest, 0), out[..., total - rest :], "full")
+    return not spoilt
+
+
+def _windows_at(cells: Array, starts: Array, width: int) -> Array:
+    """A dense copy, ``(*batch, *starts.shape, width)``, of windows along a dense array's rows."""
+    rows = np.arange(0, cells.size, cells.shape[-1]).reshape(*cells.shape[:-1], *[1] * starts.ndim)
+    every = np.ndarray(
+        (cells.size - width + 1, width), cells.dtype, cells, 0, (cells.itemsize,) * 2
+    )
+    windows: Array = every[rows + starts]
+    return windows
 
 
 def _gather(
@@ -181,7 +214,7 @@ def _gather(
     """Copy out each output's own window, and multiply nothing else."""
     length = ceil_div(len(h), rates.up)
     cells = length + rates.down / rates.up  # For each output.
-    shape = block_shape(out.shape, limit=_GATHERED / cells, order=range(out.ndim)[::-1])
+    shape = block_shape(out.shape, limit=_BLOCK_CELLS / cells, order=range(out.ndim)[::-1])
 
     def work(block: Block, _: Scratch) -> None:
         rows, target = slices(block[:-1]), out[slices(block)]
@@ -192,8 +225,7 @@ def _gather(
             return
         reach = rates.reach(block[-1], len(h))
         starts, taps, short = _windows(h, rates.starting_at(block[-1].start, reach.start), wanted)
-        windows = sliding_window_view(extended(x[rows], reach, out.dtype), length, axis=-1)
-        windows = windows[..., starts, :]
+        windows = _windows_at(extended(x[rows], reach, out.dtype), starts, length)
         windows[..., short, 0] = 0
         if precision == "reproducible" or is_long(length, real_dtype(h.dtype)):
             target[..., wanted] = _dot_in_order(windows, taps)
@@ -201,7 +233,7 @@ def _gather(
             target[..., wanted] = np.einsum("...ij,ij->...i", windows, taps)
 
     blocks = list(cut(box(out.shape), shape))
-    run_blocks(work, blocks, worthwhile(out.size * length * 3e-9), 48 * _GATHERED)
+    run_blocks(work, blocks, worthwhile(out.size * length * 3e-9), 48 * _BLOCK_CELLS)
 
 
 def _dot_in_order(windows: Array, taps: Array) -> Array:

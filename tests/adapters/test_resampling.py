@@ -10,7 +10,7 @@ from gpuconv import signal
 from gpuconv._core.summation import LONGEST_RUN
 from gpuconv.signal import _resampling
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
-from tests.support.devices import GPU, NUMPY, SIMULATOR, SLOW_SIMULATOR, on
+from tests.support.devices import GPU, NUMPY, SIMULATOR, SLOW_SIMULATOR, on, simulated_gpu
 
 MODES = ["constant", "edge", "wrap", "symmetric", "reflect"]
 MODES += ["antisymmetric", "antireflect", "smooth", "line"]
@@ -96,10 +96,14 @@ def test_long_signals(rates, padtype, monkeypatch):
     assert_close(signal.resample_poly(x, *rates, padtype=padtype), expected)
 
 
-def test_no_inserted_zero_or_discarded_output_is_computed(products):
-    x = np.ones(147 * 500)
-    signal.resample_poly(x, 160, 147)
-    assert 0 < sum(products) <= 160 * 500 * (147 + 21)
+def test_no_discarded_output_is_computed(products):
+    assert len(signal.upfirdn(np.ones(31), np.ones(970), down=10)) == 100
+    assert products == [100 * 31]
+
+
+def test_rates_far_beyond_the_signals_length():
+    h, x = np.arange(1.0, 50), np.arange(1.0, 30)
+    assert signal.upfirdn(h, x, 10**12, 10**12 + 1).tolist() == (x * h[:29]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -182,6 +186,14 @@ def test_a_filter_that_is_changed_between_calls_counts_anew():
 
 
 # ---- CuPy arrays.
+
+
+def test_host_arrays_go_to_the_gpu_if_the_environment_says_so(monkeypatch):
+    monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
+    h, x = whole_numbers(0, [7], "f4"), whole_numbers(1, [2000], "f4")
+    with simulated_gpu() as gpu:
+        assert_same(signal.upfirdn(h, x, 3, 2), scipy.signal.upfirdn(h, x, 3, 2))
+    assert [launch.kernel.name for launch in gpu.launches] == ["polyphase"]
 
 
 @on(SLOW_SIMULATOR, GPU)
