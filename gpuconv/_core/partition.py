@@ -1,15 +1,18 @@
-"""Cutting a problem into blocks."""
+"""Cutting a problem into blocks, and making a block a problem of its own."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from .geometry import Axis, Phase, as_slice, ceil_div
-from .problem import Problem, Shape
+from .problem import Operands, Problem, Shape
 
 Block = tuple[range, ...]
+
+INDEX_BYTES = 512
+"""What to charge a cache for a pair of `slices`."""
 
 
 def block_shape(
@@ -76,7 +79,8 @@ def inside(positions: range, size: int) -> range:
 
 def some_taps(axis: Axis, taps: range) -> Axis:
     """The same windows with only some consecutive taps."""
-    return axis.swapped().part(taps).swapped()._replace(overhang=0)
+    part = axis.swapped().part(taps).swapped()
+    return part._replace(overhang=0) if axis.mode == "zeros" else part
 
 
 def covering(axis: Axis, cells: range) -> range:
@@ -86,8 +90,74 @@ def covering(axis: Axis, cells: range) -> range:
 
 
 def rebased(axis: Axis, cells: range) -> Axis:
-    """The same windows on an input that holds only these consecutive cells."""
-    return axis._replace(size=len(cells), before=axis.before + cells.start)
+    """The same windows on an input that holds only these consecutive positions, as cells."""
+    mode = axis.mode if cells == range(axis.size) else "zeros"
+    return axis._replace(size=len(cells), before=axis.before + cells.start, mode=mode)
+
+
+def held_cells(axis: Axis) -> range:
+    """The real cells that the windows span."""
+    start = min(max(0, axis.reach.start), axis.size)
+    return range(start, max(start, axis.real_end))
+
+
+def window_span(axis: Axis) -> range:
+    """The positions that the windows span, but for padding that stands for no cell."""
+    return held_cells(axis) if axis.mode == "zeros" else range(axis.reach.start, axis.end)
+
+
+class Region(NamedTuple):
+    """Consecutive indices along some of a problem's dimensions. None is the whole of one."""
+
+    samples: range | None = None
+    groups: range | None = None
+    filters: range | None = None
+    channels: range | None = None
+    outputs: Block | None = None
+    taps: Block | None = None
+    cells: Block | None = None
+    """Of `x`. The rest becomes padding, so a padding mode is kept only with all the cells."""
+
+    @staticmethod
+    def of_y(block: Block) -> "Region":
+        """All that a block ``(N, G, K, *out)`` of `y` depends on."""
+        return Region(block[0], block[1], filters=block[2], outputs=block[3:])
+
+    @staticmethod
+    def of_x(problem: Problem, block: Block) -> "Region":
+        """A block ``(N, G, C, *cells)`` of `x`, and the outputs whose windows span it, if any."""
+        outputs = tuple(map(covering, problem.axes, block[3:]))
+        return Region(block[0], block[1], channels=block[2], outputs=outputs, cells=block[3:])
+
+
+def restricted_axes(axes: Iterable[Axis], block: Region) -> tuple[Axis, ...]:
+    axes = tuple(axes)
+    for step, ranges in (
+        (Axis.part, block.outputs),
+        (some_taps, block.taps),
+        (rebased, block.cells),
+    ):
+        axes = axes if ranges is None else tuple(map(step, axes, ranges))
+    return axes
+
+
+def restrict(
+    problem: Problem, operands: Operands[Any], block: Region
+) -> tuple[Problem, Operands[Any]]:
+    """The problem of one region, and its views of whichever operands are given.
+
+    If the region cuts a dimension that is summed over, its result is a partial sum.
+    """
+    names = ("batch", "groups", "filters", "channels")
+    counts = {name: len(some) for name, some in zip(names, block, strict=False) if some is not None}
+    part = problem.but(axes=restricted_axes(problem.axes, block), **counts)
+
+    n, g, k, c = (slice(None) if some is None else as_slice(some) for some in block[:4])
+    outputs, taps, cells = (slices(ranges or ()) for ranges in block[4:])
+    x, y = (n, g, c, *cells), (n, g, k, *outputs)
+    indices = Operands(x, y, (g, k, c, *taps), (g, c if problem.transposed else k), y, x)
+    pairs = zip(operands, indices, strict=True)
+    return part, Operands(*(None if array is None else array[index] for array, index in pairs))
 
 
 def phase_problem(problem: Problem, phases: Sequence[Phase]) -> Problem:

@@ -1,5 +1,6 @@
 """Copying out the padded input that one block reads."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import pairwise, product
 from math import gcd
@@ -57,6 +58,13 @@ def _table(held: list[range], axis: Axis) -> NDArray[np.intp]:
     return np.concatenate([sources(positions, axis.size, axis.mode) for positions in held])
 
 
+def _overhang(held: list[range], axis: Axis) -> Any:
+    """The index of the positions past the padding, which no mode fills."""
+    if len(held) == 1:
+        return slice(bisect_left(held[0], axis.end), None)
+    return np.flatnonzero(np.concatenate(held) >= axis.end)
+
+
 def _assign(target: Any, source: Any) -> None:
     target[...] = source
 
@@ -92,6 +100,11 @@ class Patch:
                 real, rest = run[0][0], [slice(None)] * (len(axes) - 1 - number)
                 sides = range(real.start), range(real.stop, self.shape[number])
                 self.blanks += [(..., as_slice(side), *rest) for side in sides if side]
+        self._overhangs = [
+            (..., _overhang(held, axis), *[slice(None)] * later)
+            for later, (held, axis) in enumerate(reversed(pieces))
+            if axis.overhang and axis.mode != "zeros"
+        ]
         self.view = None if any(a.padded for a in axes) or not self.copies else self.copies[0][1]
         """The index that gives the patch without a copy, if there is one."""
 
@@ -113,3 +126,5 @@ class Patch:
             target[...] = source[(..., *np.ix_(*tables))]
             for later, table in enumerate(reversed(tables)):
                 target[(..., np.flatnonzero(table < 0), *[slice(None)] * later)] = blank
+        for index in self._overhangs:
+            target[index] = blank

@@ -21,7 +21,7 @@ Input gradient         The taps that land on a cell of the output gradient
 Weight gradient        Each slice is such a sum. Zero padding counts
 Average                The cells of the window. Zero padding does not count; a padding mode's does
 Pooling gradients      The windows that hold the cell, or for a maximum those that it wins
-Folding padding        Along each axis, the positions that stand for the cell
+Folding padding        Along each axis, the positions for the cell whose gradient is not zero
 =====================  =========================================================================
 
 The other precisions may cut a sum anywhere, into runs that are no longer.

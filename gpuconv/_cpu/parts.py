@@ -1,31 +1,36 @@
 """Cutting a problem into smaller ones, to bound scratch or to stream arrays through a GPU."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import Array, DType
-from gpuconv._core.geometry import Axis, ceil_div
+from gpuconv._core.dtypes import Array
+from gpuconv._core.geometry import ceil_div, sources
 from gpuconv._core.partition import (
     Block,
+    Region,
     block_shape,
     box,
-    covering,
     cube_shape,
     cut,
+    held_cells,
     rebased,
+    restrict,
     slices,
-    trailing,
+    window_span,
 )
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Operands, Problem, Shape
 
-from .folding import RunPart, fold_in_parts
+from .folding import RunPart, Spread, fold_in_parts, gradient_at, run_each, with_padding
 from .results import write
+from .sums import adding_dtype
 
 
-def run_in_parts(problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart) -> None:
+def run_in_parts(
+    problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart, spread: Spread = map
+) -> None:
     """Run a problem as sub-problems whose operands take at most about `limit_bytes`.
 
     Each result that `run` gets is not empty and has exactly its sub-problem's dtype. Under
@@ -36,14 +41,14 @@ def run_in_parts(problem: Problem, operands: Operands[Any], limit_bytes: int, ru
         if problem.nbytes <= limit_bytes:
             _run_into(problem, operands, run)
         elif problem.kind == "grad_weight":
-            _sum_parts(problem, operands, limit_bytes, run)
+            _sum_parts(problem, operands, limit_bytes, run, spread)
         elif problem.transposed and problem.maps_padding:
-            fold_in_parts(problem, operands, limit_bytes, run)
+            fold_in_parts(problem, operands, limit_bytes, run, spread)
         else:
             run_part = _run_transposed if problem.transposed else _run_forward
             extents = getattr(problem.shapes, problem.result)
-            for block in cut(box(extents), _part_shape(problem, extents, limit_bytes)):
-                run_part(problem, operands, block, run)
+            blocks = cut(box(extents), _part_shape(problem, extents, limit_bytes))
+            run_each(partial(run_part, problem, operands, run), blocks, spread)
 
 
 def _run_into(problem: Problem, operands: Operands[Any], run: RunPart) -> None:
@@ -69,7 +74,8 @@ def _part_bytes(problem: Problem, shape: Shape) -> int:
             held = (
                 len(axis.reach) if problem.pooling else min(len(axis.reach), 2 * axis.taps * length)
             )
-            axes.append(axis._replace(size=min(axis.size, held) if problem.pooling else held))
+            cropped = problem.pooling and axis.mode == "zeros"
+            axes.append(axis._replace(size=min(axis.size, held) if cropped else held))
     counts = {"batch": shape[0], "groups": shape[1]}
     counts["channels" if problem.transposed else "filters"] = shape[2]
     return problem.but(axes=tuple(axes), **counts).nbytes
@@ -90,90 +96,74 @@ def _part_shape(problem: Problem, extents: Shape, limit_bytes: int) -> Shape:
     return cube_shape(shape, cost, limit, 3)
 
 
-def _real_cells(axis: Axis) -> range:
-    """The real cells that the windows span."""
-    start = min(max(0, axis.reach.start), axis.size)
-    return range(start, max(start, axis.real_end))
-
-
-def _input_of(problem: Problem, x: Array, outputs: Sequence[range]) -> tuple[Problem, Array, Block]:
-    """The problem of some outputs, its input, and which cells that is if it is a view."""
-    axes = [a.part(some).with_mode(a.mode) for a, some in zip(problem.axes, outputs, strict=True)]
-    part = problem.but(batch=x.shape[0], groups=x.shape[1])
-    cells = tuple(map(_real_cells, axes))
-    pairs = list(zip(axes, cells, strict=True))
+def forward_part(
+    problem: Problem, operands: Operands[Any], block: Block
+) -> tuple[Problem, Operands[Any]]:
+    """The problem of a block of `y`, with an input no larger than its windows need."""
+    part, views = restrict(problem, operands, Region.of_y(block))
+    part = part.but(axes=tuple(axis.with_mode(axis.mode) for axis in part.axes))
+    cells = tuple(map(held_cells, part.axes))
+    pairs = list(zip(part.axes, cells, strict=True))
     needs_more = any(axis.mode != "zeros" and len(some) < axis.size for axis, some in pairs)
     sparse = any(len(some) > 2 * axis.taps * axis.out for axis, some in pairs)
+    if problem.pooling and needs_more:
+        spans = tuple(map(window_span, part.axes))
+        x = with_padding(views.x, part.axes, spans)
+        axes = tuple(
+            rebased(a, span)._replace(mode="zeros")
+            for a, span in zip(part.axes, spans, strict=True)
+        )
+        return part.but(axes=axes), views._replace(x=x)
     if not problem.pooling and (needs_more or sparse):
-        patch = Patch(axes)
-        copy = np.empty_like(x, problem.dtypes.x, shape=(*x.shape[:3], *patch.shape))
-        patch.fill(x, copy)
-        return part.but(axes=patch.axes), copy, ()
-    part = part.but(axes=tuple(rebased(*pair) for pair in pairs))
-    return part, x[trailing(cells)], cells
+        patch = Patch(part.axes)
+        x = np.empty_like(views.x, problem.dtypes.x, shape=(*views.x.shape[:3], *patch.shape))
+        patch.fill(views.x, x)
+        return part.but(axes=patch.axes), views._replace(x=x)
+    return restrict(part, views, Region(cells=cells))
 
 
-def _run_forward(problem: Problem, operands: Operands[Any], block: Block, run: RunPart) -> None:
-    n, g, k, *_ = index = slices(block)
-    part, x, cells = _input_of(problem, operands.x[n, g], block[3:])
-    views = Operands.of(weight=operands.weight, bias=operands.bias).map(lambda array: array[g, k])
-    indices = None if operands.indices is None else operands.indices[index]
-    views = views._replace(x=x, y=operands.y[index], indices=indices)
-    _run_into(part.but(filters=len(block[2])), views, run)
-    if indices is not None:
-        found = np.unravel_index(indices.ravel(), x.shape[3:])
-        moved = [at + some.start for at, some in zip(found, cells, strict=True)]
-        indices[...] = np.ravel_multi_index(moved, problem.shapes.x[3:]).reshape(indices.shape)
+def _run_forward(problem: Problem, operands: Operands[Any], run: RunPart, block: Block) -> None:
+    part, views = forward_part(problem, operands, block)
+    _run_into(part, views, run)
+    if views.indices is not None:
+        found = np.unravel_index(views.indices.ravel(), part.shapes.x[3:])
+        cells = []
+        for at, axis, own, outputs in zip(found, problem.axes, part.axes, block[3:], strict=True):
+            first = own.before - axis.part(outputs).before
+            cells.append(sources(range(first, first + own.size), axis.size, axis.mode)[at])
+        flat = np.ravel_multi_index(cells, problem.shapes.x[3:])
+        views.indices[...] = flat.reshape(views.indices.shape)
 
 
-def _run_transposed(problem: Problem, operands: Operands[Any], block: Block, run: RunPart) -> None:
-    n, g, c, *_ = index = slices(block)
-    outputs = [covering(axis, cells) for axis, cells in zip(problem.axes, block[3:], strict=True)]
-    target = operands.x[index]
-    if problem.pooling and not all(outputs):
-        target[...] = 0
+def _run_transposed(problem: Problem, operands: Operands[Any], run: RunPart, block: Block) -> None:
+    target = operands.x[slices(block)]
+    if problem.pooling:
+        write(gradient_at(problem, operands, run, block, problem.dtype), target, problem.dtype)
         return
+    region = Region.of_x(problem, block)
     # A block between two windows takes one along, because a problem has outputs.
-    outputs = [some or range(1) for some in outputs]
-    axes = [axis.part(some) for axis, some in zip(problem.axes, outputs, strict=True)]
-    held = block[3:]
-    if problem.pooling:  # Winners and divisors depend on whole windows.
-        spans = zip(held, map(_real_cells, axes), strict=True)
-        held = tuple(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in spans)
-    part = problem.but(
-        axes=tuple(map(rebased, axes, held)),
-        batch=len(block[0]),
-        groups=len(block[1]),
-        channels=len(block[2]),
-    )
-    views = Operands.of(x=target, y=operands.y[(n, g, slice(None), *slices(outputs))])
-    if operands.weight is not None:
-        views = views._replace(weight=operands.weight[g, :, c])
-    if operands.bias is not None:
-        views = views._replace(bias=operands.bias[g, c])
-    if operands.values is not None:
-        views = views._replace(values=operands.values[(n, g, c, *slices(held))])
-    if held == block[3:]:
-        _run_into(part, views, run)
-        return
-    wider = np.empty_like(target, part.dtype, shape=part.shapes.x)
-    run(part, views._replace(x=wider))
-    own = (range(a.start - b.start, a.stop - b.start) for a, b in zip(block[3:], held, strict=True))
-    write(wider[trailing(own)], target, part.dtype)
+    outputs = tuple(some or range(1) for some in region.outputs or ())
+    _run_into(*restrict(problem, operands, region._replace(outputs=outputs)), run)
 
 
-def _sum_parts(problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart) -> None:
-    dtype: DType = problem.sum_dtype
-    summed, extents = problem.but(weight=dtype), problem.shapes.y
+def _sum_parts(
+    problem: Problem, operands: Operands[Any], limit_bytes: int, run: RunPart, spread: Spread
+) -> None:
+    summed, extents = problem.but(weight=problem.sum_dtype), problem.shapes.y
     samples, groups, filters, *spatial = _part_shape(summed, extents, limit_bytes)
+
+    @np.errstate(all="ignore")
+    def partial_sum(block: Block) -> Array:
+        part, views = forward_part(summed, operands, block)
+        term = np.empty(part.shapes.weight, part.dtype)
+        run(part, views._replace(weight=term))
+        return term
+
     for weights in cut(box(extents[1:3]), (groups, filters)):
-        g, k = slices(weights)
-        target = operands.weight[g, k]
-        total, term = np.zeros(target.shape, dtype), np.empty(target.shape, dtype)
-        for terms in cut(box((extents[0], *extents[3:])), (samples, *spatial)):
-            n, *outputs = slices(terms)
-            part, x, _ = _input_of(summed, operands.x[n, g], terms[1:])
-            y = operands.y[(n, g, k, *outputs)]
-            run(part.but(filters=len(weights[1])), Operands.of(x=x, y=y, weight=term))
+        target = operands.weight[slices(weights)]
+        whole = (range(extents[0]), *weights, *box(extents[3:]))
+        blocks = list(cut(whole, (samples, groups, filters, *spatial)))
+        total = np.zeros(target.shape, adding_dtype(len(blocks), summed.dtype))
+        for term in spread(partial_sum, blocks):
             total += term
         write(total, target, problem.dtype)

@@ -21,11 +21,11 @@ from gpuconv._cpu.algorithms import (
     forward,
     fourier,
     layouts,
-    pooling,
-    separable,
     weight_gradient,
     winograd,
 )
+from gpuconv._cpu.algorithms.pooling import direct as pooling
+from gpuconv._cpu.algorithms.pooling import gradients, separable, sliding
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.runtime import threads
 
@@ -39,8 +39,10 @@ LOW_LIMITS = [
     (weight_gradient, {"_SUM_BYTES": 512}),
     (winograd, {"_BLOCK_BYTES": 2048}),
     (fourier, {"_TILE_BYTES": (4096,)}),
-    (pooling, {"_CELLS": 128, "_MIN_WINDOWS": 32, "_PLANE_CELLS": 128}),
-    (separable, {"_BLOCK_BYTES": 512, "_LONG_ROW": 8}),
+    (pooling, {"_CELLS": 128, "_MIN_WINDOWS": 32}),
+    (gradients, {"_CELLS": 64, "_PLANE_CELLS": 128}),
+    (separable, {"_BLOCK_BYTES": 512, "_SEARCH_BYTES": 512}),
+    (sliding, {"_LONG_ROW": 8}),
     (threads, {"_SECONDS_PER_THREAD": 1e-12}),
     (cpu, {"_PART_BYTES": 16384}),
 ]
@@ -71,7 +73,7 @@ def random_problem(rng, kind, precision, dtype):
     rank, batch, groups, channels, filters = rng.integers(1, 4, 5).tolist()
     plain = rng.random() < 0.3
     axes = tuple(random_axis(rng, (120, 24, 10)[rank - 1], pooled, plain) for _ in range(rank))
-    modes = get_args(PaddingMode) if not pooled and rng.random() < 0.5 else ["zeros"]
+    modes = get_args(PaddingMode) if rng.random() < 0.5 else ["zeros"]
     mode = str(rng.choice(modes))
     biased = (kind == "conv" or (kind == "grad_input" and mode == "zeros")) and rng.random() < 0.5
     dtypes = Operands(
@@ -94,6 +96,7 @@ def random_problem(rng, kind, precision, dtype):
         relu=biased and dtype.kind != "c" and rng.random() < 0.5,
         conjugate=dtype.kind == "c" and kind.startswith("grad") and not biased,
         count_include_pad=rng.random() < 0.5,
+        minimum=kind == "max_pool" and rng.random() < 0.5,
     )
 
 
@@ -194,7 +197,7 @@ def test_parts_give_the_result_of_the_whole(kind):
 def test_parts_respect_the_limit(kind, mode):
     rng, seen = np.random.default_rng(0), []
     problem = random_problem(rng, kind, "full", "f4").but(bias=None, relu=False)
-    axis = Axis(150, 3, 2).fit(1, 1).with_mode("zeros" if problem.pooling else mode)
+    axis = Axis(150, 3, 2).fit(1, 1).with_mode(mode)
     problem = problem.but(axes=(axis, axis))
     operands = random_operands(rng, problem)
     run_in_parts(problem, operands, 20_000, lambda *part: run_checked(seen, *part))

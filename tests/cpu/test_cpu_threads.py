@@ -1,6 +1,9 @@
 """The helper threads, and the limit on BLAS that the whole process shares."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,16 +19,24 @@ WAIT = 30
 
 
 def blas_threads():
-    return {library.get_num_threads() for library in blas.libraries(per_thread=False)}
+    return set(blas.limits(per_thread=False))
+
+
+def in_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result(WAIT)
 
 
 @pytest.fixture(autouse=True)
 def three_blas_threads():
-    if not blas.libraries(per_thread=False):
+    if not blas_threads():
         pytest.skip("this BLAS has no process-wide thread limit")
-    with threadpool_limits(3, user_api="blas"):
-        yield
-        assert blas_threads() == {3}
+    # In a thread that then ends, so that no thread is left in charge of the limit.
+    original = in_thread(threadpool_limits, 3, "blas")
+    yield
+    left = blas_threads()
+    in_thread(original.restore_original_limits)
+    assert left == {3}
 
 
 def layer(seed=0):
@@ -79,16 +90,22 @@ def test_a_failure_stops_every_thread_before_the_call_ends(failure, in_helper):
     assert len(ended) == len(started) - 1 < 50_000
 
 
-def test_the_limit_lasts_until_the_last_overlapping_call_ends():
+def test_a_call_that_outlasts_another_still_multiplies_on_one_thread():
     entered, first_done = threading.Event(), threading.Event()
+
+    class Probe:
+        shape = (1, 1)
+
+        def __array_ufunc__(self, *args, **options):
+            seen.append(blas_threads())
 
     def slow(block, scratch):
         entered.set()
         assert first_done.wait(WAIT)
-        assert blas_threads() == {1}
+        blas.matmul(Probe(), Probe(), np.empty((1, 1)))
 
     with ThreadPoolExecutor(1) as pool:
-        calls = []
+        calls, seen = [], []
 
         def quick(block, scratch):
             calls.append(pool.submit(threads.run_blocks, slow, range(1), 1, 1))
@@ -97,6 +114,38 @@ def test_the_limit_lasts_until_the_last_overlapping_call_ends():
         threads.run_blocks(quick, range(1), 1, 1)
         first_done.set()
         calls[0].result(WAIT)
+    assert seen == [{1}]
+
+
+def test_a_limit_that_another_thread_is_in_charge_of_is_left_alone():
+    entered, changed = threading.Event(), threading.Event()
+
+    def work(block, scratch):
+        entered.set()
+        assert changed.wait(WAIT)
+
+    with threadpool_limits(2, user_api="blas"), ThreadPoolExecutor(1) as pool:
+        call = pool.submit(threads.run_blocks, work, range(1), 1, 1)
+        assert entered.wait(WAIT)
+        with threadpool_limits(1, user_api="blas"):
+            changed.set()
+            call.result(WAIT)
+            assert blas_threads() == {1}
+        assert blas_threads() == {2}
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_bits_do_not_depend_on_the_cores_that_the_process_may_use():
+    script = """if True:
+        import os, sys, zlib
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+        import numpy as np, gpuconv
+        x = np.random.default_rng(0).random((8, 16, 50, 50), np.float32)
+        weight = gpuconv.conv_grad_weight(x, x, (16, 16, 3, 3), padding=1, device="cpu")
+        print(zlib.crc32(weight), zlib.crc32(gpuconv.conv2d(x, weight, device="cpu")))
+    """
+    one, two = (subprocess.check_output([sys.executable, "-c", script, n]) for n in "12")
+    assert one == two
 
 
 def test_a_call_leaves_other_threads_able_to_set_the_limit():

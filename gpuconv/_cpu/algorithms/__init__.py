@@ -16,18 +16,9 @@ from gpuconv._cpu.folding import fold_in_parts
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.results import fill_with_bias
 
-from . import (
-    direct,
-    fourier,
-    gather,
-    gemm,
-    interleaved,
-    phases,
-    pooling,
-    separable,
-    toeplitz,
-    winograd,
-)
+from . import direct, fourier, gather, gemm, interleaved, phases, toeplitz, winograd
+from .pooling import direct as pooling
+from .pooling import separable
 
 _PART_BYTES = 32 << 20
 

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, round_up
-from gpuconv._core.partition import box, some_taps, trailing
+from gpuconv._core.partition import box, trailing
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Shape
 from gpuconv._cpu.runtime.copies import copy, every_nth, paired
@@ -90,11 +90,6 @@ def load(patch: Patch, x: Array, target: Array, cells: Array, blank: Any) -> Non
         patch.fill(x, target, blank, copy)
 
 
-def restricted(axes: Sequence[Axis], taps: Sequence[range], out: Sequence[range]) -> list[Axis]:
-    """The windows of some outputs, with only some of their taps."""
-    return [some_taps(a.part(o), t) for a, t, o in zip(axes, taps, out, strict=True)]
-
-
 class Columns:
     """The windows of one block, whose `x` has these `counts` of samples, groups and channels."""
 
@@ -107,13 +102,26 @@ class Columns:
         channels_last: bool = False,
     ) -> None:
         self.patch = Patch(axes)
-        self.bind = _binder(counts, self.patch.axes, order, dtype, channels_last)
+        self._form, self._channels_last = (counts, self.patch.axes, order), channels_last
+        self._sizes = [axis.size for axis in axes]
+        self.bind = _binder(*self._form, dtype, channels_last)
 
     def gather(self, x: Array, scratch: Scratch, blank: Any = 0) -> Array:
         """The windows, transposed to `order` and C-contiguous."""
+        return self._copy(self.bind, x, scratch, blank)
+
+    def _copy(
+        self, bind: Callable[[Scratch], _Views], x: Array, scratch: Scratch, blank: Any
+    ) -> Array:
         scratch.checkpoint()
-        cells, patch, copies, result = scratch.bound(self.bind)
+        cells, patch, copies, result = scratch.bound(bind)
         load(self.patch, x, patch, cells, blank)
         for target, source in copies:
             target[...] = source
         return result
+
+    def padding(self, scratch: Scratch) -> Array:
+        """Where `gather` puts its blank. It uses the same scratch, so call this first."""
+        bind = _binder(*self._form, np.dtype(bool), self._channels_last)
+        nothing = np.broadcast_to(False, (*self._form[0], *self._sizes))
+        return self._copy(bind, nothing, scratch, True).copy()

@@ -11,14 +11,16 @@ import numpy as np
 
 from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.geometry import ceil_div
-from gpuconv._core.partition import Block, block_shape, box, cut, slices
+from gpuconv._core.partition import Block, Region, block_shape, box, cut, restricted_axes, slices
 from gpuconv._core.problem import SUM_ROWS, Operands, Problem, Run, Shape, reproducible_slices
+from gpuconv._core.summation import needs_runs
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import finish, write
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import Grid, run_blocks, worthwhile
+from gpuconv._cpu.sums import Sums, add_in_order, start_sums
 
-from .columns import Columns, order_of, restricted
+from .columns import Columns, order_of
 
 _SUMS = 1 << 15
 _PRODUCTS = 1 << 17
@@ -37,40 +39,30 @@ def seconds(problem: Problem) -> float:
     return costs.call(_work(problem), worthwhile(_work(problem)), 4)
 
 
-def add_in_order(sums: Array, terms: Array) -> None:
-    """Add ``terms[0]``, ``terms[1]`` and so on to `sums`. It spoils `terms`, a dense array."""
-    if len(terms) == 1:
-        sums += terms[0]
-        return
-    terms[0] += sums
-    if sums.size > 1:
-        np.add.reduce(terms, axis=0, out=sums)  # NumPy sums pairwise along the innermost axis only.
-    else:
-        sums[...] = np.add.accumulate(terms, axis=0, out=terms)[-1]
-
-
 def _add_products(
-    sums: Array, a: Array, b: Array, scratch: Scratch, absent: Array | None = None
+    sums: Sums, a: Array, b: Array, scratch: Scratch, absent: Array | None = None
 ) -> None:
     """Add ``a[t] * b[t]`` for each `t` in turn, leaving out the products that are `absent`."""
-    step = max(1, _PRODUCTS // sums.size)
+    shape = np.broadcast_shapes(a.shape[1:], b.shape[1:])
+    step = max(1, _PRODUCTS // prod(shape))
     for at in range(0, len(a), step):
         some = slice(at, at + step)
-        products = scratch.array("products", (len(a[some]), *sums.shape), sums.dtype)
+        products = scratch.array("products", (len(a[some]), *shape), a.dtype)
         np.multiply(a[some], b[some], out=products)
         if absent is not None:
             np.copyto(products, 0, where=absent[some])
-        add_in_order(sums, products)
+        sums.add(products, None if absent is None else absent[some])
 
 
 def _columns(problem: Problem, planes: Block, taps: Block, outputs: Block, dtype: DType) -> Columns:
-    axes, order = restricted(problem.axes, taps, outputs), order_of(problem.rank, "G C taps N out")
+    axes = restricted_axes(problem.axes, Region(outputs=outputs, taps=taps))
+    order = order_of(problem.rank, "G C taps N out")
     return Columns(tuple(map(len, planes)), axes, order, dtype)
 
 
 def convolution(problem: Problem, absent_padding: bool = False) -> Run:
-    """With `absent_padding`, the padding contributes nothing even under an infinite weight."""
-    dtype, threads = problem.sum_dtype, worthwhile(_work(problem))
+    """With `absent_padding`, the padding is no term, even under an infinite weight."""
+    dtype, threads, long = problem.sum_dtype, worthwhile(_work(problem)), needs_runs(problem)
     samples, groups, filters, *out = problem.shapes.y
     extents, terms = (groups, filters, samples, *out), problem.shapes.weight[2:]
     order = (0, *range(2, len(extents) - 1), 1, len(extents) - 1)
@@ -79,9 +71,9 @@ def convolution(problem: Problem, absent_padding: bool = False) -> Run:
     per_term = shape[0] * max(shape[1], prod(shape[2:]))
     chunk = block_shape(terms, limit=_COLUMNS / per_term / 2 ** (problem.rank - 1))
 
-    def plan_chunk(block: Block, some: Block) -> tuple[tuple[slice, ...], Columns, Columns | None]:
-        columns = partial(_columns, problem, (block[2], block[0], some[0]), some[1:], block[3:])
-        return slices(some), columns(dtype), columns(np.dtype(bool)) if absent_padding else None
+    def plan_chunk(block: Block, some: Block) -> tuple[tuple[slice, ...], Columns]:
+        planes = (block[2], block[0], some[0])
+        return slices(some), _columns(problem, planes, some[1:], block[3:], dtype)
 
     def plan(block: Block) -> tuple[tuple[slice, ...], Grid[Any]]:
         return slices(block), Grid(terms, chunk, partial(plan_chunk, block))
@@ -90,16 +82,16 @@ def convolution(problem: Problem, absent_padding: bool = False) -> Run:
         (g, k, n, *outputs), chunks = planned
         target = operands.y[(n, g, k, *outputs)]
         sums = scratch.array("sums", (*target.shape[1:3], target[:, 0, 0].size), dtype)
-        sums.fill(0)
+        running = start_sums(sums, long)
         flat = (len(sums), -1, 1, sums.shape[2])
-        for some, columns, mask in chunks:
-            x, absent = operands.x[n, g, some[0]], None
-            if mask is not None:
-                absent = mask.gather(np.broadcast_to(False, x.shape), scratch, blank=True)
-                absent = absent.reshape(flat).swapaxes(0, 1).copy()
-            matrix = columns.gather(x, scratch).reshape(flat).swapaxes(0, 1)
+        for some, columns in chunks:
+            absent = (
+                columns.padding(scratch).reshape(flat).swapaxes(0, 1) if absent_padding else None
+            )
+            matrix = columns.gather(operands.x[n, g, some[0]], scratch).reshape(flat).swapaxes(0, 1)
             weight = operands.weight[(g, k, *some)].astype(dtype).reshape(*sums.shape[:2], -1, 1)
-            _add_products(sums, weight.transpose(2, 0, 1, 3), matrix, scratch, absent)
+            _add_products(running, weight.transpose(2, 0, 1, 3), matrix, scratch, absent)
+        running.finish()
         sums = np.moveaxis(sums.reshape(*sums.shape[:2], len(target), *target.shape[3:]), 2, 0)
         bias = None if operands.bias is None else operands.bias[g, k]
         finish(sums, bias, problem.relu, target, problem.dtype)
@@ -136,7 +128,7 @@ def _sum_lanes(partials: Array, scratch: Scratch) -> Array:
 
 def weight_gradient(problem: Problem) -> Run:
     dtype, threads = problem.sum_dtype, worthwhile(_work(problem))
-    lanes, extents = reproducible_slices(problem), problem.shapes.weight
+    lanes, extents, long = reproducible_slices(problem), problem.shapes.weight, needs_runs(problem)
     order = (0, 2, 1, *range(3, len(extents)))
     shape = block_shape(extents, limit=_SUMS * 2 / lanes, order=order)
     lanes_inner = lanes >= prod(shape[2:])
@@ -149,20 +141,23 @@ def weight_gradient(problem: Problem) -> Run:
         target, done = operands.weight[index], 0
         cells = (*target.shape[:2], target[0, 0].size)
         sums = scratch.array("sums", (*cells, lanes) if lanes_inner else (lanes, *cells), dtype)
-        sums.fill(0)
+        running = start_sums(sums, long)
+
+        def dealt(matrix: Array, new_axis: int) -> Array:
+            rounds = np.expand_dims(_in_rounds(matrix, done % lanes, lanes, lanes_inner), new_axis)
+            return rounds if lanes_inner else np.moveaxis(rounds, 4, 1)
+
         for some in cut(box(terms), chunk):
             n, *outputs = slices(some)
             columns = _columns(problem, (some[0], block[0], block[2]), block[3:], some[1:], dtype)
             x = columns.gather(operands.x[n, g, c], scratch).reshape(cells[0], cells[2], -1)
             y = np.moveaxis(operands.y[(n, g, k, *outputs)], 0, 2).astype(dtype, order="C")
-            a = _in_rounds(y.reshape(*cells[:2], -1), done % lanes, lanes, lanes_inner)[
-                :, :, :, None
-            ]
-            b = _in_rounds(x, done % lanes, lanes, lanes_inner)[:, :, None]
-            if not lanes_inner:
-                a, b = np.moveaxis(a, 4, 1), np.moveaxis(b, 4, 1)
-            _add_products(sums, a, b, scratch)
+            absent = ~dealt(np.ones((1, 1, x.shape[2]), bool), 2) if long else None
+            _add_products(
+                running, dealt(y.reshape(*cells[:2], -1), 3), dealt(x, 2), scratch, absent
+            )
             done += x.shape[2]
+        running.finish()
         total = _sum_lanes(np.moveaxis(sums, 3, 0) if lanes_inner else sums, scratch)
         write(total.reshape(target.shape), target, problem.dtype)
 

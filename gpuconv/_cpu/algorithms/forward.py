@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from math import isfinite
+from math import isfinite, isnan
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import Array
-from gpuconv._core.partition import Block, slices
+from gpuconv._core.partition import Block, Region, restrict
 from gpuconv._core.problem import Operands, Problem, Run, Shape
-from gpuconv._cpu.results import finish
+from gpuconv._cpu.results import all_finite, finish
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import Grid, run_blocks
 
@@ -50,8 +50,9 @@ class Blocks(NamedTuple):
 
 
 def finite(array: Array) -> bool:
-    """Quick, and false for huge values too. Its last axis should be its innermost."""
-    return isfinite(np.add.reduce(np.vecdot(array, array), axis=None))
+    """Whether there is no NaN and no Inf. It is quickest if the last axis is the innermost."""
+    squares = np.add.reduce(np.vecdot(array, array), axis=None)
+    return isfinite(squares) or (not isnan(squares) and all_finite(array))
 
 
 def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | None = None) -> Run:
@@ -91,18 +92,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
         run_blocks(work, grid, blocks.threads, blocks.scratch_bytes)
         kept.clear()
         for block in spoilt:
-            _run_again(problem, operands, block, exact)
+            part, views = restrict(problem, operands, Region.of_y(block))
+            exact(part)(views)
 
     return run
-
-
-def _run_again(problem: Problem, operands: Operands[Any], block: Block, exact: Prepare) -> None:
-    n, g, k, *_ = index = slices(block)
-    part = problem.but(
-        axes=tuple(axis.part(some) for axis, some in zip(problem.axes, block[3:], strict=True)),
-        batch=len(block[0]),
-        groups=len(block[1]),
-        filters=len(block[2]),
-    )
-    views = Operands.of(weight=operands.weight, bias=operands.bias).map(lambda array: array[g, k])
-    exact(part)(views._replace(x=operands.x[n, g], y=operands.y[index]))

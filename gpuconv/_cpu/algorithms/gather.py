@@ -9,10 +9,12 @@ from gpuconv._core.caches import charge
 from gpuconv._core.dtypes import Array, is_half, is_whole
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._core.summation import needs_runs
 from gpuconv._cpu.results import finish, write
+from gpuconv._cpu.sums import adding_dtype
 
 from .columns import windows
-from .pooling import divisors, lowest, real_axes
+from .pooling.windows import divisors, real_axes, worst
 
 _MAX_CELLS = 1 << 14
 _MAX_PRODUCTS = 1 << 18
@@ -28,7 +30,7 @@ def seconds(problem: Problem) -> float | None:
         accepted = problem.dtypes.indices is None
     else:
         rounded = problem.precision != "reproducible" and not is_whole(problem.dtype)
-        accepted = problem.kind in ("conv", "avg_pool") and rounded
+        accepted = problem.kind in ("conv", "avg_pool") and rounded and not needs_runs(problem)
     products = problem.batch * problem.groups * 50e-9 + problem.products * 0.02e-9
     return 2e-6 + cells * 0.5e-9 + products if accepted and not is_half(problem.dtype) else None
 
@@ -46,7 +48,7 @@ def prepare(problem: Problem) -> Run:
     table, dtype, shape = _table(problem), problem.dtype, problem.shapes.y
     charge(table.nbytes)
     padded = bool((table < 0).any())
-    blank = np.array([lowest(dtype) if problem.kind == "max_pool" else 0], dtype)
+    blank = np.array([worst(problem) if problem.kind == "max_pool" else 0], dtype)
     if problem.pooling:
         table = np.moveaxis(table.reshape(*shape[:3], -1, *shape[3:]), 3, 0).copy()
     else:
@@ -68,15 +70,21 @@ def prepare(problem: Problem) -> Run:
         return convolve
 
     if problem.kind == "avg_pool":
-        divisor = divisors(problem, [range(axis.out) for axis in problem.axes])
-        return lambda operands: write(np.add.reduce(cells(operands.x)) / divisor, operands.y, dtype)
+        divisor = divisors(problem, [range(axis.out) for axis in problem.axes])()
+        wide = adding_dtype(len(table), dtype)
+
+        def average(operands: Operands[Any]) -> None:
+            write(np.add.reduce(cells(operands.x), dtype=wide) / divisor, operands.y, dtype)
+
+        return average
 
     # `argmax` gives the first largest cell, or the first NaN.
+    first_best = np.ndarray.argmin if problem.minimum else np.ndarray.argmax
     table = np.ascontiguousarray(np.moveaxis(table, 0, -1))
     starts = np.arange(0, table.size, table.shape[-1]).reshape(shape)
 
     def pool(operands: Operands[Any]) -> None:
         values = cells(operands.x)
-        write(values.take(values.argmax(-1) + starts), operands.y, dtype)
+        write(values.take(first_best(values, -1) + starts), operands.y, dtype)
 
     return pool

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuconv._core.algorithm import Offer
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole
-from gpuconv._core.partition import Block, block_shape, box, cube_shape, cut, slices, some_taps
+from gpuconv._core.partition import Block, Region, block_shape, box, cube_shape, cut, restrict
 from gpuconv._core.problem import Operands, Problem, Run, Shape, swap, swap_operands
 
 from . import direct, forward, layouts, weight_gradient
@@ -38,9 +38,8 @@ def _tile_shape(problem: Problem) -> Shape:
     return cube_shape(block_shape(terms, limit=limit, order=(0,)), prod, limit, 1)
 
 
-def _tile(problem: Problem, terms: Block) -> Problem:
-    axes = tuple(map(some_taps, problem.axes, terms[1:]))
-    return problem.but(channels=len(terms[0]), axes=axes)
+def _tile(problem: Problem, operands: Operands[Any], terms: Block) -> tuple[Problem, Operands[Any]]:
+    return restrict(problem, operands, Region(channels=terms[0], taps=terms[1:]))
 
 
 def offers(problem: Problem, banded: bool, flipped: bool, thorough: bool) -> list[Offer]:
@@ -49,7 +48,7 @@ def offers(problem: Problem, banded: bool, flipped: bool, thorough: bool) -> lis
         return []
     whole = part = _oriented(problem)
     if _too_wide(whole):
-        part = _tile(whole, box(_tile_shape(whole)))
+        part, _ = _tile(whole, Operands.of(), box(_tile_shape(whole)))
     tiles = whole.products / part.products
     found = layouts.ranked(part, banded, _float_dtype(problem), flipped)
     if thorough:
@@ -86,9 +85,8 @@ def _run_tiles(
     problem: Problem, banded: bool, label: str | None, dtype: DType, operands: Operands[Any]
 ) -> None:
     for terms in cut(box(problem.shapes.weight[2:]), _tile_shape(problem)):
-        index = (slice(None), slice(None), *slices(terms))
-        views = operands._replace(x=operands.x[index[:3]], weight=operands.weight[index])
-        _in_floats(_tile(problem, terms), banded, False, label, dtype)(views)
+        part, views = _tile(problem, operands, terms)
+        _in_floats(part, banded, False, label, dtype)(views)
 
 
 def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -> forward.Blocks:

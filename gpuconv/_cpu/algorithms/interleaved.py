@@ -5,17 +5,18 @@ does not divide the taps, the shorter phases are filled up with zeros.
 """
 
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import cached, charge
 from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import Axis, as_slice
-from gpuconv._core.partition import Block, inside, phase_problem, slices
+from gpuconv._core.partition import INDEX_BYTES, Block, inside, phase_problem, slices
 from gpuconv._core.problem import Operands, Problem, Run
 from gpuconv._cpu.results import all_finite, finish
 from gpuconv._cpu.runtime.scratch import Scratch
@@ -77,6 +78,24 @@ def _scatter(axis: Axis, outputs: range, skipped: int) -> list[tuple[int, slice,
     return found
 
 
+@cached
+def _copies(axes: tuple[Axis, ...], outputs: Block, woven: bool) -> list[tuple[Any, Any]]:
+    """For each phase of a block: its index in the sums, and in the planes of `x`."""
+    per_axis = [
+        _scatter(a, some, a.before % a.stride) for a, some in zip(axes, outputs, strict=True)
+    ]
+    if woven:
+        last = axes[-1]
+        cells = range(outputs[-1].start * last.stride, outputs[-1].stop * last.stride)
+        per_axis[-1] = _scatter(last._replace(stride=1), cells, last.before % last.stride)
+    pairs = []
+    for steps in product(*per_axis):
+        phase, source, target = zip(*steps, strict=True)
+        pairs.append(((slice(None), slice(None), *phase, ..., *source), (..., *target)))
+    charge(len(pairs) * INDEX_BYTES)
+    return pairs
+
+
 def _weave(sums: Array, at: int, scratch: Scratch) -> Array:
     """Merge the phases along axis `at` into the last axis, leaving one phase in their place."""
     phases = np.moveaxis(sums, at, 0)
@@ -98,31 +117,14 @@ def prepare(problem: Problem, banded: bool, separately: Callable[[], Run]) -> Ru
 
     # The last axis is woven in scratch, so that `x` is written in whole rows.
     woven = not layouts.filters_inner(merged, layout) and strides[-1] > 1
-    last = problem.axes[-1]
-
-    @lru_cache(1024)
-    def copies(block: Block) -> list[tuple[Any, Any]]:
-        per_axis = [
-            _scatter(a, some, a.before % a.stride)
-            for a, some in zip(problem.axes, block[3:], strict=True)
-        ]
-        if woven:
-            cells = range(block[-1].start * last.stride, block[-1].stop * last.stride)
-            per_axis[-1] = _scatter(last._replace(stride=1), cells, last.before % last.stride)
-        pairs, planes = [], slices(block[:2])
-        for steps in product(*per_axis):
-            phase, source, target = zip(*steps, strict=True)
-            pairs.append(
-                ((slice(None), slice(None), *phase, ..., *source), (*planes, ..., *target))
-            )
-        return pairs
 
     def sink(views: Operands[Any], block: Block, sums: Array, scratch: Scratch) -> None:
         sums = sums.reshape(*sums.shape[:2], *strides, -1, *sums.shape[3:])
         sums = _weave(sums, 1 + rank, scratch) if woven else sums
         bias = None if views.bias is None else views.bias[as_slice(block[1])]
-        for source, target in copies(block):
-            finish(sums[source], bias, problem.relu, views.y[target], problem.dtype)
+        planes = views.y[slices(block[:2])]
+        for source, target in _copies(problem.axes, block[3:], woven):
+            finish(sums[source], bias, problem.relu, planes[target], problem.dtype)
 
     blocks = gemm.blocks(merged, layout, dtype, check=False)
     convolution = forward.convolution(merged, blocks, gemm.exact, sink)

@@ -12,8 +12,10 @@ from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, round_up
 from gpuconv._core.partition import Block, box, slices, trailing
 from gpuconv._core.problem import Problem
+from gpuconv._cpu.runtime import blas
 from gpuconv._cpu.runtime.copies import copy
 from gpuconv._cpu.runtime.scratch import Scratch
+from gpuconv._cpu.sums import adding_dtype
 
 from .columns import Columns, order_of
 from .forward import finite
@@ -135,7 +137,7 @@ class Matrices:
 
     def sums(self, x: Array, weights: Array, y: Array | None, scratch: Scratch) -> Array | None:
         sums, product = self._sums(y, scratch)
-        np.matmul(weights, self._windows(x, scratch), out=product)
+        blas.matmul(weights, self._windows(x, scratch), out=product)
         # A band's zeros spread NaN and Inf to every row of their product, the first included.
         return None if self._check and not finite(product[:, :, 0]) else sums
 
@@ -147,10 +149,12 @@ class Matrices:
             copy(sums, y)
         windows = self._windows(x, scratch)
         product = scratch.array("product", (*matrix.shape[:3], windows.shape[2]), self._dtype)
-        np.matmul(matrix, windows.mT, out=product)
+        blas.matmul(matrix, windows.mT, out=product)
         if self.layout.band:
             matrix, shifted = self._banded(target.shape)
-            np.add.reduce(product, axis=1, keepdims=True, out=matrix)
+            matrix[...] = product.sum(
+                axis=1, keepdims=True, dtype=adding_dtype(product.shape[1], self._dtype)
+            )
             target += shifted.sum(axis=1)
         else:
             view = np.moveaxis(target, 2, -1) if self.layout.taps_major else target

@@ -6,9 +6,11 @@ from itertools import product
 from math import prod
 from typing import Any
 
+from gpuconv._core.caches import ENTRY_BYTES, charge
 from gpuconv._core.dtypes import is_whole
 from gpuconv._core.partition import phase_problem, trailing
 from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._core.summation import needs_runs
 from gpuconv._cpu.results import all_finite, fill_with_bias
 
 from . import direct
@@ -37,6 +39,7 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     gaps = reached < prod(problem.shapes.x[3:])
     padded = any(phase.axis.padded for phases in per_axis for phase in phases)
     check = padded and not is_whole(problem.dtypes.weight)
+    counted = padded and problem.precision == "reproducible" and needs_runs(problem)
     prepared = cache(convolution)
     masked = cache(lambda part: direct.convolution(part, absent_padding=True))
     steps = []
@@ -45,12 +48,15 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
         cells, taps = trailing(p.cells for p in phases), trailing(p.taps for p in phases)
         steps.append((part, prepared(part), cells, taps))
 
+    charge(len(steps) * ENTRY_BYTES)
+
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]
         if gaps:
             fill_with_bias(problem, x, bias)
-        # Zeros can stand in for absent cells under any weight but NaN and Inf.
-        zeros_will_do = not check or all_finite(weight)
+        # Zeros can stand in for absent cells under any weight but NaN and Inf, unless the
+        # terms are counted.
+        zeros_will_do = not counted and (not check or all_finite(weight))
         weight = weight.swapaxes(1, 2)
         for part, step, cells, taps in steps:
             views = Operands(y, x[cells], weight[taps], bias, None, None)

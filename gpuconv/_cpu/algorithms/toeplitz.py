@@ -16,6 +16,7 @@ from gpuconv._core.geometry import Axis, ceil_div
 from gpuconv._core.partition import Block, block_shape, slices
 from gpuconv._core.problem import Problem, Run
 from gpuconv._cpu import costs
+from gpuconv._cpu.runtime import blas
 from gpuconv._cpu.runtime.copies import copy
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
@@ -64,7 +65,7 @@ class _Groups:
         matrices = scratch.array("columns", (len(weights), *self._taps.shape), dtype)
         weights.take(self._taps, axis=1, out=matrices, mode="wrap")
         inputs, outputs = (a.reshape(*x.shape[:2], -1).swapaxes(0, 1) for a in (x, y))
-        np.matmul(inputs, matrices, out=outputs)
+        blas.matmul(inputs, matrices, out=outputs)
         # The matrix's zeros spread a NaN or an Inf to every output, and it leaves out the padding.
         return y if forward.finite(outputs[..., 0]) and forward.finite(weights) else None
 

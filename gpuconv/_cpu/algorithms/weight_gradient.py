@@ -17,6 +17,7 @@ from gpuconv._core.problem import Operands, Problem, Run
 from gpuconv._cpu.results import finish
 from gpuconv._cpu.runtime.scratch import Scratch, arranged
 from gpuconv._cpu.runtime.threads import Grid, run_blocks
+from gpuconv._cpu.sums import adding_dtype
 
 from .layouts import Layout
 from .matrices import Matrices
@@ -32,7 +33,8 @@ def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
     extents, tile = problem.shapes.y, layout.shape[1:3]
     counts = list(map(ceil_div, extents, layout.shape))
     tiles, per_tile = counts[1] * counts[2], counts[0] * prod(counts[3:])
-    tile_bytes = prod(tile) * prod(problem.shapes.weight[2:]) * dtype.itemsize
+    totals = adding_dtype(per_tile, dtype)
+    tile_bytes = prod(tile) * prod(problem.shapes.weight[2:]) * totals.itemsize
     enough = tiles % layout.threads == 0 or tiles > 6 * layout.threads
     lanes = 1 if enough else max(1, min(layout.threads, per_tile, _SUM_BYTES // tile_bytes))
     at_once = block_shape(counts[1:3], limit=_SUM_BYTES // (lanes * tile_bytes))
@@ -53,7 +55,7 @@ def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
 
     def sum_tiles(operands: Operands[Any], groups: range, filters: range) -> Array:
         shape = (lanes, len(groups), len(filters), *problem.shapes.weight[2:])
-        sums = arranged(np.zeros(prod(shape), dtype), shape, order)
+        sums = arranged(np.zeros(prod(shape), totals), shape, order)
         turns: list[_Turn] = []
         for g, k in cut(box(shape[1:3]), tile):
             first = (groups[g[0]] // tile[0] * counts[2] + filters[k[0]] // tile[1]) * per_tile

@@ -17,6 +17,7 @@ from gpuconv._core.partition import Block, block_shape, box, slices, trailing
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Problem, Run, Shape
 from gpuconv._cpu import costs
+from gpuconv._cpu.runtime import blas
 from gpuconv._cpu.runtime.scratch import Scratch, arranged
 from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
 
@@ -126,7 +127,7 @@ class _Tiles:
         )
         transform = _for_weights(self._dtype, self._rank)
         points = np.empty((len(transform), *taps.shape[:2], taps.shape[3]), self._dtype)
-        np.matmul(transform, taps, out=points.transpose(1, 2, 0, 3))
+        blas.matmul(transform, taps, out=points.transpose(1, 2, 0, 3))
         return points.mT if turned else points
 
     def sums(self, x: Array, weights: Array, y: Array | None, scratch: Scratch) -> Array | None:
@@ -134,10 +135,10 @@ class _Tiles:
         to_points, _, from_points = _transforms(self._dtype)
         load(self._patch, x[self.index[:2]], patch, cells, 0)
         for tiles, points in before:
-            np.matmul(to_points, tiles, out=points)
-        np.matmul(inputs, weights, out=products)
+            blas.matmul(to_points, tiles, out=points)
+        blas.matmul(inputs, weights, out=products)
         for tiles, points in after:
-            np.matmul(from_points, points, out=tiles)
+            blas.matmul(from_points, points, out=tiles)
         return sums[self._crop] if forward.finite(sums.ravel("K")) else None
 
 

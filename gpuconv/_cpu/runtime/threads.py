@@ -9,8 +9,9 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from math import prod
+from math import prod, sqrt
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -26,7 +27,8 @@ from .scratch import Scratch, borrow, give_back
 
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = os.cpu_count() or 1
+"""Plans count every core, even those that the process may not use: the blocks decide the bits."""
 _SCRATCH_BYTES = 128 << 20
 """For all threads of a call together."""
 _SECONDS_PER_THREAD = 100e-6
@@ -38,8 +40,15 @@ _UFUNC_BUFFER = 1024
 
 
 def worthwhile(seconds: float) -> int:
-    """How many threads this much single-threaded work can keep busy."""
-    return max(1, min(CORES, int(seconds / _SECONDS_PER_THREAD)))
+    """How many threads this much single-threaded work can keep busy.
+
+    They take turns for Python's share of each block, so more threads need longer blocks too.
+    """
+    return max(1, min(CORES, int(sqrt(2 * seconds / _SECONDS_PER_THREAD))))
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else CORES
 
 
 def shared_evenly(
@@ -98,10 +107,9 @@ class Grid(Sequence[T]):
 
 
 class _Team:
-    """The helper threads and the BLAS limit, both of which belong to the whole process."""
+    """The helper threads, which belong to the whole process."""
 
     def __init__(self) -> None:
-        self.limit = blas.ProcessLimit()
         self.jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()
         self._helpers = 0
@@ -114,19 +122,20 @@ class _Team:
 
     def _serve(self) -> None:
         np.seterr(all="ignore")
-        blas.hold([], per_thread=True)
-        while True:
-            self.jobs.get()()
+        with ExitStack() as stack:
+            blas.lower(stack, per_thread=True)
+            while True:
+                self.jobs.get()()
 
 
 _team = _Team()
 
 
 def _after_fork() -> None:
-    """The child has none of the threads, and nobody in it will lift their limit."""
+    """The child has none of the threads."""
     global _team
-    inherited, _team = _team, _Team()
-    blas.restore(inherited.limit.held)
+    _team = _Team()
+    blas.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
@@ -135,20 +144,21 @@ if hasattr(os, "register_at_fork"):
 
 @np.errstate(all="ignore")  # This restores the buffer size too.
 def run_blocks(
-    work: Callable[[T, Scratch], None], blocks: Sequence[T], threads: int, scratch_bytes: float
+    work: Callable[[T, Scratch], None],
+    blocks: Sequence[T],
+    threads: int,
+    scratch_bytes: float,
+    uses_blas: bool = True,
 ) -> None:
-    """Call `work` for each block, on at most `threads` threads that each need so much scratch."""
-    team, call = _team, object()
-    own: blas.Held = []
-    try:
-        team.limit.enter(call)
-        blas.hold(own, per_thread=True)
-        allowed = [count for _, count in (*team.limit.held, *own)]
-        threads = min(threads, *allowed, len(blocks), int(_SCRATCH_BYTES / scratch_bytes))
-        _share(work, blocks, team, threads - 1)
-    finally:
-        blas.restore(own)
-        team.limit.leave(call)
+    """Call `work` for each block, on at most `threads` threads that each need so much scratch.
+
+    `work` multiplies matrices with `blas.matmul`.
+    """
+    threads = min(threads, len(blocks), int(_SCRATCH_BYTES / scratch_bytes))
+    if threads > 1:
+        threads = min(threads, *blas.allowed_threads() or [_usable_cores()])
+    with blas.on_one_thread(at_once=uses_blas):
+        _share(work, blocks, _team, threads - 1)
 
 
 def _share(
@@ -181,7 +191,8 @@ def _share(
     def assist(seat: threading.Lock) -> None:
         with seat:
             try:
-                drain(todo.pop)  # From the far end, so that repeated calls find warm caches.
+                with blas.on_one_thread(at_once=False):
+                    drain(todo.pop)  # From the far end, so that repeated calls find warm caches.
             except BaseException as failure:
                 failures.append(failure)
 
