@@ -25,6 +25,8 @@ using Sums = Sum[PERIODS][PAIRS];
 template <bool INSIDE>
 __device__ void add_terms(Sums& sums, const Source* x, const Sum* h, Index cell, Index tap,
                           Index from, Index to, const Params& p) {
+  const Index step = ADJACENT ? SOURCE_PARTS : p.source_strides[AXIS];
+#pragma unroll 4
   for (Index term = from; term < to; ++term) {
     const Sum* weight = h + (tap - term * p.up.value) * p.tap_stride;
 #pragma unroll
@@ -33,7 +35,7 @@ __device__ void add_terms(Sums& sums, const Source* x, const Sum* h, Index cell,
       if (!INSIDE && (at < 0 || at >= p.size)) continue;
 #pragma unroll
       for (int a = 0; a < SOURCE_PARTS; ++a) {
-        const Sum part = convert<Sum>(x[at * p.source_strides[AXIS] + a]);
+        const Sum part = convert<Sum>((x + (cell + i * p.stride) * step)[term * step + a]);
 #pragma unroll
         for (int b = 0; b < TAP_PARTS; ++b) sums[i][a * TAP_PARTS + b] += part * weight[b];
       }

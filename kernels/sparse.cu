@@ -76,20 +76,27 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   for (Index first = Index(blockIdx.x) * THREADS * CELLS + threadIdx.x; first < p.cells;
        first += Index(gridDim.x) * THREADS * CELLS) {
-    // Outputs whose windows are all real cells go through the taps together.
-    Index corners[CELLS], targets[CELLS];
-    bool wanted[CELLS], inside[CELLS], any_inside = false;
+    Point at[CELLS];
+    bool wanted[CELLS], any_wanted = false;
 #pragma unroll
     for (int i = 0; i < CELLS; ++i) {
-      const Point at = unravel(min(first + i * THREADS, p.cells - 1), p.extents);
-      targets[i] = dot(at, p.result_strides);
+      at[i] = unravel(min(first + i * THREADS, p.cells - 1), p.extents);
       wanted[i] = first + i * THREADS < p.cells;
-      if (redo == Redo::nans && wanted[i]) wanted[i] = is_nan(result[targets[i]]);
+      if (redo == Redo::nans && wanted[i]) wanted[i] = is_nan(result[dot(at[i], p.result_strides)]);
+      any_wanted |= wanted[i];
+    }
+    if (!any_wanted) continue;
+
+    // Outputs whose windows are all real cells go through the taps together.
+    Index corners[CELLS];
+    bool inside[CELLS], any_inside = false;
+#pragma unroll
+    for (int i = 0; i < CELLS; ++i) {
       inside[i] = wanted[i];
       Point corner;
 #pragma unroll
       for (int axis = 0; axis < RANK; ++axis) {
-        corner[axis] = at[axis] - p.before[axis];
+        corner[axis] = at[i][axis] - p.before[axis];
         inside[i] &= corner[axis] >= 0 && corner[axis] + p.window[axis].value <= p.sizes[axis];
       }
       corners[i] = inside[i] ? dot(corner, p.source_strides) : 0;
@@ -106,13 +113,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
     for (int i = 0; i < CELLS; ++i) {
       if (wanted[i] && !inside[i]) {
-        const Point at = unravel(first + i * THREADS, p.extents);
         sums[i] = 0;
         each_tap(weights, numbers, p, [&](const Point& tap, double weight) {
-          sums[i] += weight * padded_cell(source, at, tap, p);
+          sums[i] += weight * padded_cell(source, at[i], tap, p);
         });
       }
-      if (wanted[i]) result[targets[i]] = convert<Result>(sums[i]);
+      if (wanted[i]) result[dot(at[i], p.result_strides)] = convert<Result>(sums[i]);
     }
   }
 }

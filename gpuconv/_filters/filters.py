@@ -26,7 +26,7 @@ from .weights import Weights, cast, in_float32_range, weights_of
 __all__ = ["Border", "DoesNotFit", "conjugated", "correlate", "flipped"]
 
 _PRECISIONS = get_args(Precision)
-_FEW_TAPS = 64
+_FEW_TAPS = 32
 """So many weights on a GPU are checked there. More are worth a wait, or float64 (an estimate)."""
 
 

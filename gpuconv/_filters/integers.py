@@ -20,7 +20,7 @@ from .weights import Weights
 _LEAST_SLACK = 2.0**-30
 """A sum of integers this near a whole number is that number, whatever its rounding error."""
 _UNIFORM_SLACK = 2.0**-24
-"""Up to this, one allowance serves every sum of 16-bit cells. Beyond it each sum has its own."""
+"""Up to this, one allowance serves all sums. Beyond it each has its own."""
 
 _FFT_BITS = 42
 """A float64 FFT convolution errs by at most about ``13 * log2(cells) * 2**-53`` times the product
@@ -96,13 +96,18 @@ def _size_of(cells: _Range, weights: Weights) -> float:
     return cells.largest * (positive - negative)
 
 
+def _cancel(cells: _Range, weights: Weights) -> bool:
+    """Whether a window's products may have both signs."""
+    return not (0 in cells and 0 in weights.totals)
+
+
 def _error_of(sizes: Any, weights: Weights) -> Any:
     """A bound on the rounding error of float64 sums, that of the weights themselves included."""
     return sizes * ((weights.taps + 2) * 2.0**-53)
 
 
 def _surely_fits(cells: _Range, weights: Weights, dtype: DType) -> bool:
-    margin = 3 * max(_LEAST_SLACK, _error_of(_size_of(cells, weights), weights))
+    margin = 4 * max(_LEAST_SLACK, _error_of(_size_of(cells, weights), weights))
     return _sums_of(cells, weights).fits(dtype, margin)
 
 
@@ -130,7 +135,10 @@ def correlate(whole: Part, weights: Weights, precision: Precision, skip: bool, f
         # One look at the data is cheaper than keeping every sum for a look.
         fits = _surely_fits(_cells_of(x, fill, measured=True), weights, out.dtype)
 
-    error = _error_of(size, weights)
+    error, uniform = _error_of(size, weights), x.itemsize <= 2 or precision != "reproducible"
+    if not exact and _LEAST_SLACK < error < 0.125 and not _cancel(cells, weights):
+        # Each sum's error is then a share of that sum, which larger weights can make up for.
+        weights, error = Weights(weights.cast(FLOAT64) * (1 + 2 * _error_of(1, weights))), 0
     dtype = FLOAT32 if exact and size < 2**24 and x.itemsize <= 2 else FLOAT64
     in_floats = partial(_float_sums, weights=weights, dtype=dtype, precision=precision, skip=skip)
     if exact and (size >= 2**53 or precision == "fast"):
@@ -138,7 +146,7 @@ def correlate(whole: Part, weights: Weights, precision: Precision, skip: bool, f
         method = _Method(by_digits, temporaries=8)
     elif exact or not is_whole(x.dtype):
         method = _Method(in_floats)
-    elif error <= (_UNIFORM_SLACK if x.itemsize <= 2 else _LEAST_SLACK):
+    elif error <= (_UNIFORM_SLACK if uniform else _LEAST_SLACK):
         method = _Method(in_floats, 2.0 ** ceil(log2(max(error, _LEAST_SLACK))))
     else:
         snapped = partial(_snapped_sums, in_floats=in_floats, weights=weights, cells=cells)
@@ -175,7 +183,7 @@ def _snapped_sums(
 ) -> Any:
     """Sums of large integers. Each that is within its own rounding error of whole is made so."""
     xp, sums = module_of(part.x), in_floats(part)
-    if 0 in cells and 0 in weights.totals:  # No products cancel.
+    if not _cancel(cells, weights):
         sizes = abs(sums)
     else:
         border = part.border._replace(fill=abs(part.border.fill))

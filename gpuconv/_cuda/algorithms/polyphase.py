@@ -46,6 +46,7 @@ def record(
             "Sum": taps.dtype,
             "SOURCE_PARTS": 1 + (x.dtype.kind == "c"),
             "TAP_PARTS": 1 + (h.dtype.kind == "c"),
+            "ADJACENT": x.steps[-1] == 1,
             "PERIODS": periods,
             "RUN": LONGEST_RUN if is_long(terms, taps.dtype) else 0,
         },
