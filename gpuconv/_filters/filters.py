@@ -26,8 +26,10 @@ from .weights import Weights, cast, in_float32_range, weights_of
 __all__ = ["Border", "DoesNotFit", "conjugated", "correlate", "flipped"]
 
 _PRECISIONS = get_args(Precision)
-_FEW_TAPS = 32
-"""So many weights on a GPU are checked there. More are worth a wait, or float64 (an estimate)."""
+_CHECKED_TAPS = 32
+"""So many weights on a GPU can be checked there. More are summed in float64 (an estimate)."""
+_FEW_TAPS = 9
+"""With more, a search for zeros is worth a wait, since the GPU mends tap by tap (an estimate)."""
 
 
 @np.errstate(all="ignore")
@@ -87,12 +89,13 @@ def _float_method(
         dtype, doubtful = FLOAT64, False  # Reproducible bits may not depend on who has looked.
     if not (doubtful or skip):
         return dtype, None, False
+    is_complex = out.dtype.kind == "c"
     if on_gpu(kernel) and on_gpu(x):
-        checkable = out.dtype.kind != "c" and kernel.size <= _FEW_TAPS
-        if checkable:
+        waits = skip and (is_complex or (kernel.size > _FEW_TAPS and can_read(kernel)))
+        if not waits and doubtful and (is_complex or kernel.size > _CHECKED_TAPS):
+            return FLOAT64, None, False
+        if not waits:
             return dtype, None, doubtful
-        if not skip or (out.dtype.kind != "c" and not can_read(kernel)):
-            return FLOAT64 if doubtful else dtype, None, False
     weights = weights_of(kernel)
     if doubtful and not (weights.suit_float32 or _exact_in_float32(x, weights, border)):
         dtype = FLOAT64
