@@ -14,17 +14,11 @@ import numpy as np
 from dask.utils import format_bytes
 from distributed import Client, progress
 
-import gpuconv.dask
+from gpuconv.dask import ndimage
 
 WORKERS = 2
 MEMORY_LIMIT = 512 << 20  # For each worker.
 CHUNKS = (64, 128, 128)
-
-
-def gaussian(sigma=1.0, radius=2):
-    line = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-    kernel = line[:, None, None] * line[:, None] * line
-    return (kernel / kernel.sum()).astype(np.float32)
 
 
 def write(client, array, path):
@@ -51,7 +45,7 @@ def run(folder, shape):
         write(client, noise, folder / "volume.zarr")
 
         volume = da.from_zarr(folder / "volume.zarr")
-        smooth = gpuconv.dask.conv3d(volume, gaussian(), padding="same", padding_mode="symmetric")
+        smooth = ndimage.gaussian_filter(volume, sigma=1, radius=2)
         write(client, smooth, folder / "smooth.zarr")
 
         before, after = (da.from_zarr(folder / f"{name}.zarr") for name in ("volume", "smooth"))

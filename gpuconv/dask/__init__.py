@@ -1,9 +1,10 @@
-"""Lazy convolution and pooling of Dask arrays, for data beyond one GPU or one machine.
+"""Lazy convolution, pooling and filters of Dask arrays, for data beyond one GPU or one machine.
 
 Chunks may be NumPy or CuPy arrays of any sizes. Each block of the result is one call of the core on
 a chunk and its halo, so with ``precision="reproducible"`` it has the bits of the whole-array call.
 """
 
+from . import ndimage
 from ._layers import (
     avg_pool,
     avg_pool1d,
@@ -17,6 +18,10 @@ from ._layers import (
     max_pool1d,
     max_pool2d,
     max_pool3d,
+    min_pool,
+    min_pool1d,
+    min_pool2d,
+    min_pool3d,
 )
 
 __all__ = [
@@ -32,4 +37,9 @@ __all__ = [
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "min_pool",
+    "min_pool1d",
+    "min_pool2d",
+    "min_pool3d",
+    "ndimage",
 ]

@@ -11,12 +11,12 @@ import numpy as np
 from dask.base import tokenize
 
 import gpuconv
-from gpuconv._api.arguments import Common, DeviceName, Padding, PerAxis, one_of
+from gpuconv._api.arguments import Common, DeviceName, Padding, PaddingModes, PerAxis, one_of
 from gpuconv._api.arrays import adopt
 from gpuconv._api.ranks import ranked
-from gpuconv._core.geometry import Axis, PaddingMode
+from gpuconv._core.geometry import Axis, sources
 from gpuconv._core.problem import Pairs, Shape
-from gpuconv._filters.devices import module_of, on_host
+from gpuconv._filters.devices import device_of, module_of, on_host
 
 from ._graph import Task, map_windows
 from ._halos import Block
@@ -103,7 +103,7 @@ def _conv(
     dilation: PerAxis = 1,
     groups: int = 1,
     *,
-    padding_mode: PaddingMode = "zeros",
+    padding_mode: PaddingModes = "zeros",
     activation: Literal["relu"] | None = None,
     **common: Unpack[Common],
 ) -> Any:
@@ -151,56 +151,69 @@ def _conv(
     return call.map(task, [_one_chunk(array) for array in filters])
 
 
-def _locate(function: Callable[..., Any], starts: Shape, sizes: Shape, axes: slice, x: Any) -> Any:
-    """Pool one block, and count its indices over the whole array's spatial `axes` instead."""
-    maxima, local = function(x)
-    indices, step = module_of(local).zeros_like(local), 1
-    for start, size, width in reversed(list(zip(starts, sizes, x.shape[axes], strict=True))):
-        indices += (local % width + start) * step
-        local, step = local // width, step * size
-    return maxima, indices
+def _locate(
+    function: Callable[..., Any], starts: Shape, axes: Sequence[Axis], spatial: slice, x: Any
+) -> Any:
+    """Pool one block, and count its indices over the whole array's spatial axes instead."""
+    extremes, local = function(x)
+    xp, step = module_of(local), 1
+    with device_of(local):
+        indices = xp.zeros_like(local)
+        for start, axis, width in reversed(list(zip(starts, axes, x.shape[spatial], strict=True))):
+            cells = xp.asarray(sources(range(start, start + width), axis.size, axis.mode))
+            indices += cells[local % width] * step
+            local, step = local // width, step * axis.size
+    return extremes, indices
 
 
-def _pool(name: str, rank: int | None, x: Any, padding: Padding, options: dict[str, Any]) -> Any:
-    call = _Call(name, rank, checked("x", x), padding=padding, **options)
+def _pool(name: str, rank: int | None, x: Any, **options: Any) -> Any:
+    call = _Call(name, rank, checked("x", x), **options)
 
     def with_indices(block: Sequence[Block]) -> Callable[..., Any]:
         starts = tuple(along.start for along in block[call.spatial])
-        return partial(_locate, call.on_block(block), starts, x.shape[call.spatial], call.spatial)
+        return partial(_locate, call.on_block(block), starts, call.problem.axes, call.spatial)
 
     return call.map(call.on_block if call.problem.dtypes.indices is None else with_indices)
 
 
-def _max_pool(
-    rank: int | None,
-    x: Any,
-    kernel_size: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    dilation: PerAxis = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-    **common: Unpack[Common],
-) -> Any:
-    """Keep the largest cell of each window of a Dask array, lazily.
+def _extreme_pool(name: str, extreme: str, example: str) -> Callable[..., Any]:
+    """The definition of `max_pool` or `min_pool`."""
+
+    def pool(
+        rank: int | None,
+        x: Any,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+        *,
+        padding_mode: PaddingModes = "zeros",
+        **common: Unpack[Common],
+    ) -> Any:
+        window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+        border = {"padding": padding, "padding_mode": padding_mode, "ceil_mode": ceil_mode}
+        return _pool(name, rank, x, **window, **border, return_indices=return_indices, **common)
+
+    pool.__name__ = f"_{name}"
+    pool.__doc__ = f"""Keep the {extreme} cell of each window of a Dask array, lazily.
 
     Parameters
     ----------
     x : dask.array.Array
         Chunked in any way.
-    kernel_size, stride, padding, dilation, ceil_mode, return_indices
-        As in `gpuconv.max_pool`. Indices count over the whole array's spatial axes.
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices, padding_mode
+        As in `gpuconv.{name}`. Indices count over the whole array's spatial axes.
     channels_last, precision, device, algorithm
         Likewise. They apply on the workers.
 
     Examples
     --------
-    >>> max_pool(da.from_array([3, 1, 4, 1, 5, 9], chunks=3), (2,)).compute()
-    array([3, 4, 9])
+    >>> {name}(da.from_array([3, 1, 4, 1, 5, 9], chunks=3), (2,)).compute()
+    array({example})
     """
-    window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
-    options = {**window, "ceil_mode": ceil_mode, "return_indices": return_indices, **common}
-    return _pool("max_pool", rank, x, padding, options)
+    return pool
 
 
 def _avg_pool(
@@ -214,6 +227,7 @@ def _avg_pool(
     divisor_override: int | None = None,
     *,
     dilation: PerAxis = 1,
+    padding_mode: PaddingModes = "zeros",
     **common: Unpack[Common],
 ) -> Any:
     """Average each window of a Dask array, lazily.
@@ -224,7 +238,7 @@ def _avg_pool(
         Chunked in any way.
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
         As in `gpuconv.avg_pool`.
-    channels_last, precision, device, algorithm
+    padding_mode, channels_last, precision, device, algorithm
         Likewise. They apply on the workers.
 
     Examples
@@ -234,10 +248,14 @@ def _avg_pool(
     """
     window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
     divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    options = {**window, "ceil_mode": ceil_mode, **divisor, **common}
-    return _pool("avg_pool", rank, x, padding, options)
+    border = {"padding": padding, "padding_mode": padding_mode, "ceil_mode": ceil_mode}
+    return _pool("avg_pool", rank, x, **window, **border, **divisor, **common)
 
+
+_max_pool = _extreme_pool("max_pool", "largest", "[3, 4, 9]")
+_min_pool = _extreme_pool("min_pool", "smallest", "[1, 1, 5]")
 
 conv, conv1d, conv2d, conv3d = ranked(_conv, None, 1, 2, 3)
 max_pool, max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool, None, 1, 2, 3)
+min_pool, min_pool1d, min_pool2d, min_pool3d = ranked(_min_pool, None, 1, 2, 3)
 avg_pool, avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool, None, 1, 2, 3)

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,27 +13,11 @@ from hypothesis import strategies as st
 
 import gpuconv
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
+from tests.support.chunks import chunked, da, in_promised_chunks, lazy, local_cluster, noise
 from tests.support.devices import GPU, SIMULATOR, on
-
-da = pytest.importorskip("dask.array")
-lazy = pytest.importorskip("gpuconv.dask")
 
 MODES = ["zeros", "reflect", "symmetric", "replicate", "circular"]
 EFFORTS = [100, pytest.param(1000, marks=pytest.mark.slow)]
-
-
-def noise(seed, shape, dtype="f4"):
-    """Floats whose sums depend on their order."""
-    real, imag = np.random.default_rng(seed).standard_normal((2, *shape)) * 50
-    return (real + 1j * imag if dtype == "c8" else real).astype(dtype)
-
-
-@st.composite
-def chunked(draw, x):
-    """Uneven chunks along every axis, empty ones included."""
-    cuts = (sorted(draw(st.lists(st.integers(0, size), max_size=2))) for size in x.shape)
-    edges = ([0, *inner, size] for inner, size in zip(cuts, x.shape, strict=True))
-    return da.from_array(x, tuple(tuple(b - a for a, b in pairwise(each)) for each in edges))
 
 
 @st.composite
@@ -51,6 +34,8 @@ def geometries(draw, channels, dtypes, most_padding):
     pairs = list(zip(each(-2, most_padding), each(-2, most_padding), strict=True))
     options = {"stride": each(1, 3), "dilation": each(1, 2), "channels_last": last}
     options["padding"] = draw(st.sampled_from([pairs, pairs, "same", "full", "valid", "causal"]))
+    modes = st.sampled_from(MODES)
+    options["padding_mode"] = draw(modes | st.tuples(*[modes] * rank))
     x = noise(draw(SEEDS), shape, draw(st.sampled_from(dtypes)))
     return x, each(1, 6 - rank), {**options, "precision": "reproducible"}
 
@@ -68,28 +53,22 @@ def assert_agrees(name, x, chunks, *args, **options):
     pairs = zip(actual, expected, strict=True) if type(expected) is tuple else [(actual, expected)]
     for array, whole in pairs:
         assert (array.shape, array.dtype) == (whole.shape, whole.dtype)
-        blocks = array.map_blocks(_with_promised_shape, meta=array._meta)
-        computed = blocks.compute(scheduler="sync")
+        computed = in_promised_chunks(array)
         assert_same(computed, whole)
         assert computed.tobytes() == whole.tobytes()
     return True
 
 
-def _with_promised_shape(block, block_info):
-    assert block.shape == block_info[None]["chunk-shape"]
-    return block
-
-
 @pytest.mark.parametrize("examples", EFFORTS)
 def test_any_chunks_give_the_bits_of_the_whole_convolution(examples):
     @seeded(examples)
-    @given(st.data(), st.tuples(*[st.integers(1, 3)] * 3), st.sampled_from(MODES), st.booleans())
-    def check(data, counts, mode, biased):
+    @given(st.data(), st.tuples(*[st.integers(1, 3)] * 3), st.booleans())
+    def check(data, counts, biased):
         groups, channels, filters = counts
         x, taps, options = data.draw(geometries(groups * channels, ["f4", "f8", "c8", "i2"], 7))
         weight = noise(1, (groups * filters, channels, *taps), x.dtype)
         bias = noise(2, (groups * filters,), x.dtype) if biased else None
-        options |= {"groups": groups, "padding_mode": mode}
+        options["groups"] = groups
         options["activation"] = "relu" if biased and x.dtype == "f8" else None
         assume(assert_agrees("conv", x, data.draw(chunked(x)), weight, bias, **options))
 
@@ -99,11 +78,16 @@ def test_any_chunks_give_the_bits_of_the_whole_convolution(examples):
 @pytest.mark.parametrize("examples", EFFORTS)
 def test_any_chunks_give_the_bits_of_the_whole_pooling(examples):
     @seeded(examples)
-    @given(st.data(), st.sampled_from(["max_pool", "avg_pool"]), st.booleans(), st.booleans())
+    @given(
+        st.data(),
+        st.sampled_from(["max_pool", "min_pool", "avg_pool"]),
+        st.booleans(),
+        st.booleans(),
+    )
     def check(data, name, ceil_mode, flag):
         x, taps, options = data.draw(geometries(2, ["f4", "i2"], 2))
         options["ceil_mode"] = ceil_mode
-        options["return_indices" if name == "max_pool" else "count_include_pad"] = flag
+        options["count_include_pad" if name == "avg_pool" else "return_indices"] = flag
         assume(assert_agrees(name, x, data.draw(chunked(x)), taps, **options))
 
     check()
@@ -314,14 +298,7 @@ def test_a_cluster_gives_the_same_bits_although_a_worker_is_killed(tmp_path):
         return block
 
     chunks = da.from_array(x, (1, 3, (25, 1, 24, 10), 17)).map_blocks(gate, meta=x[:0, :0, :0, :0])
-    with distributed.Client(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        scheduler_port=0,
-        dashboard_address="127.0.0.1:0",
-        local_directory=tmp_path,
-    ) as client:
+    with local_cluster(tmp_path) as client:
         y = lazy.max_pool2d(lazy.conv(chunks, weight, **options), 3, 2).persist()
         futures = distributed.futures_of(y)
         finished = distributed.wait(futures, 40, return_when="FIRST_COMPLETED").done.pop()
