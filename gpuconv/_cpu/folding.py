@@ -20,6 +20,7 @@ from gpuconv._core.partition import (
     Region,
     block_shape,
     box,
+    cube_shape,
     cut,
     inside,
     restrict,
@@ -156,7 +157,8 @@ def fold_in_parts(
         planes = shape[2] * prod(lengths) * (problem.rank + 1) + problem.filters * prod(outputs)
         return shape[0] * shape[1] * planes * cell_bytes
 
-    shape = block_shape(extents, cost, limit=max(limit_bytes, 2 * cost((1,) * len(extents))))
+    limit = max(limit_bytes, 2 * cost((1,) * len(extents)))
+    shape = cube_shape(block_shape(extents, cost, limit=limit, order=range(3)), cost, limit, 3)
     longest = [n + min(halo, 4 * n + 64) for n, halo in zip(shape[3:], halos, strict=True)]
 
     def stretches(number: int, cells: range) -> Iterator[range]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import ceil_div, sources
+from gpuconv._core.ladder import as_circular_convolution, rung
 from gpuconv._core.partition import (
     Block,
     Region,
@@ -42,6 +43,8 @@ def run_in_parts(
             _run_into(problem, operands, run)
         elif problem.kind == "grad_weight":
             _sum_parts(problem, operands, limit_bytes, run, spread)
+        elif rung(problem) == "circular":
+            run_in_parts(*as_circular_convolution(problem, operands), limit_bytes, run, spread)
         elif problem.transposed and problem.maps_padding:
             fold_in_parts(problem, operands, limit_bytes, run, spread)
         else:

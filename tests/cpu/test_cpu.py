@@ -164,3 +164,16 @@ def test_the_average_of_a_huge_window_stays_accurate():
     x = np.full((1500, 1500), 0.1, np.float32)
     for name, y in every_algorithm(gpuconv.avg_pool2d, x, x.shape):
         np.testing.assert_allclose(y, [[0.1]], rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+@pytest.mark.parametrize("padding", [(1, 5), (6, 0), (-1, 7)])
+def test_a_circular_adjoint_needs_no_fold(padding, dtype, monkeypatch):
+    rng = np.random.default_rng(0)
+    y, weight = (rng.random((*s, 2)).view("c16")[..., 0] for s in [(2, 6, 3, 5), (6, 2, 1, 4)])
+    call = (*(a if dtype == "c16" else a.real for a in (y, weight)), (2, 4, 3, 5))
+    options = {"padding": [(0, 0), padding], "dilation": 2, "groups": 2, "padding_mode": "circular"}
+    expected = gpuconv.conv_grad_input(*call, precision="reproducible", device="cpu", **options)
+    monkeypatch.delattr("gpuconv._cpu.algorithms.fold_in_parts")
+    for name, x in every_algorithm(gpuconv.conv_grad_input, *call, **options):
+        np.testing.assert_allclose(x, expected, err_msg=name)

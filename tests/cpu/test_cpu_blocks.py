@@ -44,7 +44,7 @@ LOW_LIMITS = [
     (separable, {"_BLOCK_BYTES": 512, "_SEARCH_BYTES": 512}),
     (sliding, {"_LONG_ROW": 8}),
     (threads, {"_SECONDS_PER_THREAD": 1e-12}),
-    (cpu, {"_PART_BYTES": 16384}),
+    (cpu, {"_PART_BYTES": 16384, "_FOLD_BYTES": 16384}),
 ]
 
 

@@ -10,6 +10,7 @@ from gpuconv._core import algorithm, constants
 from gpuconv._core.algorithm import Algorithm, Configuration, Offer, Unsupported, build_cheapest
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
+from gpuconv._core.ladder import as_circular_convolution, plain_problem, rung
 from gpuconv._core.lowering import real_problem, run_complex
 from gpuconv._core.problem import Operands, Problem, Run, Shape
 from gpuconv._cpu.folding import fold_in_parts
@@ -21,6 +22,8 @@ from .pooling import direct as pooling
 from .pooling import separable
 
 _PART_BYTES = 32 << 20
+_FOLD_BYTES = 144 << 20
+"""Parts should dwarf the window, so folding takes all that the algorithm's own scratch leaves."""
 
 
 CpuAlgorithm = Algorithm[Problem, Run]
@@ -109,17 +112,12 @@ def _table(problem: Problem) -> dict[str, CpuAlgorithm]:
     return _POOLING if problem.pooling else _CONVOLUTION
 
 
-def _folds(problem: Problem) -> bool:
-    return problem.transposed and problem.maps_padding
-
-
 @cached
 def configurations(problem: Problem, thorough: bool = False) -> list[Configuration]:
     """Every way to run a problem, the cheapest first."""
     if problem.empty:
         return [Configuration("direct")]
-    real = real_problem(problem)
-    task, runs = real.unfolded() if _folds(real) else real, problem.flops / real.flops
+    task, runs = plain_problem(problem), problem.flops / real_problem(problem).flops
     found = algorithm.configurations(_table(task), task, thorough)
     return [one._replace(seconds=one.seconds * runs) for one in found]
 
@@ -135,10 +133,13 @@ def _prepare(problem: Problem, configuration: Configuration) -> Run:
     if not problem.products:
         return lambda views: fill_with_bias(problem, getattr(views, problem.result), views.bias)
     host, table = _Host(configuration), _table(problem)
-    if problem.dtype.kind == "c":
-        return lambda operands: run_in_parts(problem, operands, _PART_BYTES, host.run_complex)
-    if _folds(problem):
-        return lambda operands: fold_in_parts(problem, operands, _PART_BYTES, host.run)
+    match rung(problem):
+        case "complex":
+            return lambda operands: run_in_parts(problem, operands, _PART_BYTES, host.run_complex)
+        case "circular":
+            return lambda operands: host.run(*as_circular_convolution(problem, operands))
+        case "folded":
+            return lambda operands: fold_in_parts(problem, operands, _FOLD_BYTES, host.run)
     try:
         return algorithm.build(table[configuration.algorithm], problem, configuration)
     except Unsupported:
