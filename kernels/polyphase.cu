@@ -72,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (inside) {
       add_terms<true>(sums, x, h, oldest, last_tap, first, to, p);
     } else {
-      add_terms<false>(sums, x, h, oldest, last_tap, first, to, p);
+      const Index first_real = -oldest - (PERIODS - 1) * p.stride, end = p.size - oldest;
+      add_terms<false>(sums, x, h, oldest, last_tap, max(first, first_real), min(to, end), p);
     }
 #pragma unroll
     for (int i = 0; i < PERIODS * PAIRS; ++i)

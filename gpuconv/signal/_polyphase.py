@@ -70,7 +70,7 @@ class Rates(NamedTuple):
 def resample(x: Any, h: Any, rates: Rates, out: Any, precision: Precision) -> None:
     """Fill `out` along the last axis. `h` has its precision, and there are zeros around `x`."""
     up, down, first = rates
-    if rates.period == 1 and first % up < len(h):
+    if _decimates(x, h, rates):
         _decimate(call, x, h, rates, out, precision)
     elif on_gpu(x):
         options = {"up": up, "down": down, "first": first, "ordered": precision == "reproducible"}
@@ -80,21 +80,56 @@ def resample(x: Any, h: Any, rates: Rates, out: Any, precision: Precision) -> No
         near = gpu.empty_like(out)
         resample(gpu.upload(x), h, rates, near, precision)
         gpu.download(near, out)
-    elif precision != "reproducible" and (bank := _bank_for(on_host(h), rates, out)):
-        if not _multiply_bank(x, bank, out):  # Its zeros have spread a NaN or an Inf.
-            _gather(x, on_host(h), rates, out, precision, only_nans=True)
     else:
-        _gather(x, on_host(h), rates, out, precision)
+        _on_cpu(x, on_host(h), rates, out, precision)
+
+
+def _on_cpu(x: Array, h: Array, rates: Rates, out: Array, precision: Precision) -> None:
+    """The quick ways multiply some zeros, which may spread a NaN or an Inf. That is then mended."""
+    if precision != "reproducible" and _is_short(x, h, rates):
+        clean = _slide_signals(x, h, rates, out)
+    elif precision != "reproducible" and (bank := _bank_for(h, rates, out)):
+        clean = _multiply_bank(x, bank, out)
+    else:
+        return _gather(x, h, rates, out, precision)
+    if not clean:
+        _gather(x, h, rates, out, precision, only_nans=True)
+
+
+def _is_short(x: Any, h: Any, rates: Rates) -> bool:
+    """Whether a window would mostly hold the zeros around `x`."""
+    return bool(3 * x.shape[-1] * rates.up < len(h))
+
+
+def _decimates(x: Any, h: Any, rates: Rates) -> bool:
+    return rates.period == 1 and rates.first % rates.up < len(h) and not _is_short(x, h, rates)
+
+
+def _has_nan(array: Array) -> bool:
+    return bool(np.isnan(array.view(real_dtype(array.dtype)).max()))
+
+
+def _slide_signals(x: Array, h: Array, rates: Rates, out: Array) -> bool:
+    """Exchange the roles: each signal is a dilated filter over `h`. Says if there is no NaN."""
+    (up, down, first), size, outputs = rates, x.shape[-1], out.shape[-1]
+    padding = (size - 1) * up - first, first + (outputs - 1) * down + 1 - len(h)
+    batch, clean = x.shape[:-1], True
+    for block in cut(box(batch), block_shape(batch, limit=_MOST_CELLS / max(size, outputs))):
+        rows = slices(block)
+        signals = x[rows][..., ::-1].astype(out.dtype).reshape(-1, 1, size)
+        sums = conv(h[None], signals, stride=down, padding=[padding], dilation=up)
+        out[rows] = sums.reshape(out[rows].shape)
+        clean &= not _has_nan(np.ascontiguousarray(sums))
+    return clean
 
 
 def stop_with_plan(
     x: Any, h: Any, rates: Rates, out: Any, precision: Precision, result: Any
 ) -> None:
     """Answer `explain`. Each output costs what it would if they all met the same taps."""
-    up, _, first = rates
-    if rates.period == 1 and first % up < len(h):
+    if _decimates(x, h, rates):
         planning.stop(_decimate(explain, x, h, rates, out, precision), result)
-    alike = _decimate(explain, x, h[::up], Rates(1, 1, 0), out, precision)
+    alike = _decimate(explain, x, h[:: rates.up], Rates(1, 1, 0), out, precision)
     alike = replace(
         alike, device="cuda" if on_gpu(x) or dispatch.request({}).device == "cuda" else "cpu"
     )
@@ -185,7 +220,7 @@ def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
         windows = _windows_at(held, starts - first, width).reshape(-1, sets, width)
         sums = np.empty((len(windows), sets, filters), out.dtype)
         np.matmul(windows.swapaxes(0, 1), bank.weights, out=sums.swapaxes(0, 1))
-        if np.isnan(sums.view(real_dtype(sums.dtype)).max()):
+        if _has_nan(sums):
             spoilt.append(block)
         in_order = sums.reshape(len(sums), -1)[:, : bank.outputs].reshape(*held.shape[:-1], -1)
         target = out[rows][..., some.start * bank.outputs : some.stop * bank.outputs]

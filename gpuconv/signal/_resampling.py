@@ -1,7 +1,8 @@
 """`upfirdn` and `resample_poly`."""
 
+from collections.abc import Iterator
 from functools import lru_cache
-from math import gcd
+from math import gcd, prod
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -12,7 +13,7 @@ from gpuconv._core import caches, dtypes
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole, real_dtype
 from gpuconv._core.geometry import as_slice, ceil_div
 from gpuconv._core.partition import block_shape, box, cut, slices
-from gpuconv._core.problem import Precision
+from gpuconv._core.problem import Precision, Shape
 from gpuconv._filters import planning
 from gpuconv._filters.devices import as_array, device_of, module_of
 from gpuconv._filters.sliding import cells_read
@@ -210,10 +211,11 @@ def _resampled(
     resample(x, h, rates, out, precision)
     if mode != "constant" or cval:
         for end in _ends(x.shape[-1], len(h), rates, outputs):
-            reach = rates.reach(end, len(h))
-            cells = extended(x, reach, dtype, mode, cval)
-            local = rates.starting_at(end.start, reach.start)
-            resample(cells, h, local, out[..., as_slice(end)], precision)
+            for rows, some in _blocks(out, end, len(h), rates):
+                reach = rates.reach(some, len(h))
+                cells = extended(x[rows], reach, dtype, mode, cval)
+                local = rates.starting_at(some.start, reach.start)
+                resample(cells, h, local, out[rows][..., as_slice(some)], precision)
     return result
 
 
@@ -230,13 +232,25 @@ def _level(x: Any, name: str, dtype: DType) -> Any:
     return getattr(module_of(x), _LEVELS[name])(x, axis=-1, keepdims=True, **options).astype(dtype)
 
 
+def _blocks(out: Any, outputs: range, taps: int, rates: Rates) -> Iterator[tuple[Any, range]]:
+    """The rows and outputs of blocks whose cells, windows included, are few enough to copy."""
+
+    def cells(shape: Shape) -> int:
+        return prod(shape[:-1]) * ceil_div(shape[-1] * rates.down + taps, rates.up)
+
+    whole = (*box(out.shape[:-1]), outputs)
+    limit = max(_COPIED_CELLS, 4 * taps // rates.up)
+    for block in cut(whole, block_shape([*map(len, whole)], cells, limit=limit)):
+        yield slices(block[:-1]), block[-1]
+
+
 def _around_level(x: Any, h: Any, rates: Rates, out: Any, level: Any, precision: Precision) -> None:
-    """Resample the signal's difference from a level, a block at a time."""
-    limit = _COPIED_CELLS * min(1, rates.up / rates.down)
-    for block in cut(box(out.shape), block_shape(out.shape, limit=limit)):
-        rows, target = slices(block[:-1]), out[slices(block)]
-        reach = rates.reach(block[-1], len(h))
-        cells = cells_read(reach, x.shape[-1], "zeros")
-        difference = x[rows][..., as_slice(cells)] - level[rows]
-        resample(difference, h, rates.starting_at(block[-1].start, cells.start), target, precision)
+    """Resample the signal's difference from a level."""
+    for rows, some in _blocks(out, range(out.shape[-1]), len(h), rates):
+        cells = cells_read(rates.reach(some, len(h)), x.shape[-1], "zeros")
+        difference, target = (
+            x[rows][..., as_slice(cells)] - level[rows],
+            out[rows][..., as_slice(some)],
+        )
+        resample(difference, h, rates.starting_at(some.start, cells.start), target, precision)
         target += level[rows]

@@ -101,6 +101,12 @@ def test_no_discarded_output_is_computed(products):
     assert products == [100 * 31]
 
 
+def test_a_short_signal_costs_its_own_length_and_not_the_filters(products):
+    h, x = whole_numbers(0, [900], "f8"), whole_numbers(1, [5], "f8")
+    assert_same(signal.upfirdn(h, x), np.convolve(h, x))
+    assert products == [904 * 5]
+
+
 def test_rates_far_beyond_the_signals_length():
     h, x = np.arange(1.0, 50), np.arange(1.0, 30)
     assert signal.upfirdn(h, x, 10**12, 10**12 + 1).tolist() == (x * h[:29]).tolist()
@@ -159,7 +165,9 @@ def _by_definition(h, x, up, down):
 
 
 @on(NUMPY, SIMULATOR, GPU)
-@pytest.mark.parametrize(("taps", "up", "down"), [(7, 3, 2), (2, 5, 3), (330, 160, 147)])
+@pytest.mark.parametrize(
+    ("taps", "up", "down"), [(7, 3, 2), (2, 5, 3), (330, 160, 147), (13000, 2, 90)]
+)
 def test_a_nan_or_an_inf_stays_in_its_window(xp, taps, up, down):
     h, x = whole_numbers(0, [taps], "f4"), whole_numbers(1, [2000], "f4")
     x[[0, 700, 1500]] = np.nan, np.inf, np.nan
