@@ -87,7 +87,11 @@ def _tap_by_tap(part: Part, weights: Weights, dtype: DType) -> None:
             cells, _ = padded(some.x, some.border, dtype)
             blocks = list(cut(box(some.out.shape), block_shape(some.out.shape, limit=_BLOCK_CELLS)))
             run_blocks(
-                partial(_add_shifted, cells, taps, some.out), blocks, CORES, 16 * _BLOCK_CELLS
+                partial(_add_shifted, cells, taps, some.out),
+                blocks,
+                CORES,
+                16 * _BLOCK_CELLS,
+                uses_blas=False,
             )
 
 

@@ -23,6 +23,7 @@ from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, block_shape, box, cut, slices
 from gpuconv._core.problem import Precision
 from gpuconv._core.summation import LONGEST_RUN, is_long
+from gpuconv._cpu.runtime import blas
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import run_blocks, worthwhile
 from gpuconv._cuda import runtime
@@ -163,6 +164,7 @@ class _Bank(NamedTuple):
 
     outputs: int
     stride: int
+    """The cells that go by meanwhile. It plays no part if those are all the outputs."""
     starts: Array
     """The first cell of each set's window."""
     weights: Array
@@ -174,7 +176,8 @@ def _bank_for(h: Array, rates: Rates, out: Array) -> _Bank | None:
     length = ceil_div(len(h), rates.up)
     near = max(_SPREAD, 2 * length) * rates.up // rates.down
     filters = max(1, min(_FILTERS, near, _MOST_CELLS // (4 * length)))
-    outputs = rates.period * max(1, filters // rates.period)
+    outputs = min(rates.period * max(1, filters // rates.period), out.shape[-1])
+    filters = min(filters, outputs)
     cells = outputs * (length + filters * rates.down // rates.up)
     if cells <= _KEPT_CELLS:
         return _kept_bank(h.tobytes(), h.dtype, rates, outputs, filters, out.dtype)
@@ -207,7 +210,7 @@ def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
     """Copy out each set's windows, and multiply them on BLAS. Says whether there is no NaN."""
     sets, width, filters = bank.weights.shape
     extents = (*out.shape[:-1], ceil_div(out.shape[-1], bank.outputs))
-    cells = max(sets * (width + filters), bank.stride)  # For each period.
+    cells = max(sets * (width + filters), bank.stride + width)  # For each period.
     periods = max(_BLOCK_CELLS // cells, min(2 * _PERIODS, _MOST_CELLS // cells))
     shape = block_shape(extents, limit=periods, order=memory_order(out))
     spoilt = []
@@ -219,7 +222,7 @@ def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
         held = extended(x[rows], range(first, last + width), out.dtype)
         windows = _windows_at(held, starts - first, width).reshape(-1, sets, width)
         sums = np.empty((len(windows), sets, filters), out.dtype)
-        np.matmul(windows.swapaxes(0, 1), bank.weights, out=sums.swapaxes(0, 1))
+        blas.matmul(windows.swapaxes(0, 1), bank.weights, sums.swapaxes(0, 1))
         if _has_nan(sums):
             spoilt.append(block)
         in_order = sums.reshape(len(sums), -1)[:, : bank.outputs].reshape(*held.shape[:-1], -1)
@@ -268,7 +271,9 @@ def _gather(
             target[..., wanted] = np.einsum("...ij,ij->...i", windows, taps)
 
     blocks = list(cut(box(out.shape), shape))
-    run_blocks(work, blocks, worthwhile(out.size * length * 3e-9), 48 * _BLOCK_CELLS)
+    run_blocks(
+        work, blocks, worthwhile(out.size * length * 3e-9), 48 * _BLOCK_CELLS, uses_blas=False
+    )
 
 
 def _dot_in_order(windows: Array, taps: Array) -> Array:

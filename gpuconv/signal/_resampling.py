@@ -9,14 +9,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import one_of
+from gpuconv._api.convolution import conv
 from gpuconv._core import caches, dtypes
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole, real_dtype
 from gpuconv._core.geometry import as_slice, ceil_div
 from gpuconv._core.partition import block_shape, box, cut, slices
 from gpuconv._core.problem import Precision, Shape
 from gpuconv._filters import planning
-from gpuconv._filters.devices import as_array, device_of, module_of
-from gpuconv._filters.sliding import cells_read
+from gpuconv._filters.devices import as_array, device_of, module_of, on_gpu
+from gpuconv._filters.sliding import cells_read, real_parts
 from gpuconv._filters.weights import cast
 
 from ._extension import Extension, extended
@@ -28,6 +29,8 @@ Level = Literal["mean", "median", "minimum", "maximum"]
 _EXTENSIONS = get_args(Extension)
 _LEVELS = {"mean": "mean", "median": "median", "minimum": "min", "maximum": "max"}
 _COPIED_CELLS = 1 << 22
+_SHORT = 64
+"""Signals of up to so many cells are quickest as rows of a matrix (measured on Zen 5)."""
 _KEPT_RATE = 1 << 12
 """Default filters have 20 taps for each unit of the larger rate. Longer ones are not kept."""
 
@@ -207,16 +210,46 @@ def _resampled(
         stop_with_plan(x, h, rates, out, precision, result)
     if mode in _LEVELS:
         _around_level(x, h, rates, out, _level(x, mode, dtype), precision)
-        return result
-    resample(x, h, rates, out, precision)
-    if mode != "constant" or cval:
-        for end in _ends(x.shape[-1], len(h), rates, outputs):
-            for rows, some in _blocks(out, end, len(h), rates):
-                reach = rates.reach(some, len(h))
-                cells = extended(x[rows], reach, dtype, mode, cval)
-                local = rates.starting_at(some.start, reach.start)
-                resample(cells, h, local, out[rows][..., as_slice(some)], precision)
+    elif _many_and_short(x, out) and not cval and precision != "reproducible":
+        _as_one_matrix(x, h, rates, out, mode, precision)
+    else:
+        _with_ends(x, h, rates, out, mode, cval, precision)
     return result
+
+
+def _many_and_short(x: Any, out: Any) -> bool:
+    size = x.shape[-1]
+    few_cells = size <= _SHORT and size * out.shape[-1] <= _COPIED_CELLS
+    return bool(few_cells and x.size >= _SHORT * size**2 and not on_gpu(x))
+
+
+def _as_one_matrix(x: Any, h: Any, rates: Rates, out: Any, mode: Any, precision: Precision) -> None:
+    """Resampling is linear, its ends included, so each cell's effect is found once for all rows."""
+    effects = np.empty((x.shape[-1], out.shape[-1]), h.dtype)
+    _with_ends(np.eye(len(effects), dtype=h.dtype), h, rates, effects, mode, 0, precision)
+    longest = x.shape.index(max(x.shape[:-1]))
+    x, out = x.swapaxes(longest, -2), out.swapaxes(longest, -2)
+    conv(x, effects.T[..., None], channels_last=True, out=out)
+    if not all(np.isfinite([part.min(), part.max()]).all() for part in real_parts(out)):
+        spoilt = ~np.isfinite(out).all(axis=-1)  # These rows' zeros may have spread a NaN.
+        mended = out[spoilt]
+        _with_ends(x[spoilt], h, rates, mended, mode, 0, precision)
+        out[spoilt] = mended
+
+
+def _with_ends(
+    x: Any, h: Any, rates: Rates, out: Any, mode: Any, cval: complex, precision: Precision
+) -> None:
+    """Resample between zeros, and then compute the outputs that meet any other ends again."""
+    resample(x, h, rates, out, precision)
+    if mode == "constant" and not cval:
+        return
+    for end in _ends(x.shape[-1], len(h), rates, out.shape[-1]):
+        for rows, some in _blocks(out, end, len(h), rates):
+            reach = rates.reach(some, len(h))
+            cells = extended(x[rows], reach, out.dtype, mode, cval)
+            local = rates.starting_at(some.start, reach.start)
+            resample(cells, h, local, out[rows][..., as_slice(some)], precision)
 
 
 def _ends(size: int, taps: int, rates: Rates, outputs: int) -> list[range]:

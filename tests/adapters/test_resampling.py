@@ -96,6 +96,17 @@ def test_long_signals(rates, padtype, monkeypatch):
     assert_close(signal.resample_poly(x, *rates, padtype=padtype), expected)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_many_short_signals_give_what_each_gives_alone(mode, dtype):
+    h, x = whole_numbers(0, [8], "f4"), whole_numbers(1, (300, 5, 2), dtype)
+    x[7, 0, 1] = np.nan
+    together = signal.upfirdn(h, x, 3, 2, axis=1, mode=mode)
+    alone = signal.upfirdn(h, x[:9], 3, 2, axis=1, mode=mode)
+    np.testing.assert_allclose(together[:9], alone, atol=1e-4)
+    assert_close(together[9:], scipy.signal.upfirdn(h, x[9:], 3, 2, axis=1, mode=mode))
+
+
 def test_no_discarded_output_is_computed(products):
     assert len(signal.upfirdn(np.ones(31), np.ones(970), down=10)) == 100
     assert products == [100 * 31]
