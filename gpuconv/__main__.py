@@ -12,6 +12,7 @@ import numpy as np
 
 import gpuconv
 
+from ._core import disk
 from ._core.dtypes import Array
 from ._cuda import runtime
 from ._cuda.runtime import compiler
@@ -29,6 +30,7 @@ def info() -> int:
     setting = os.environ.get("GPUCONV_DEVICE") or "auto"
     try:
         gpu = runtime.require()
+        gpu.start()
     except gpuconv.NoGpuError as error:
         automatic, forced = f"cpu, because there is {error}", f"none, because there is {error}"
     else:
@@ -39,7 +41,7 @@ def info() -> int:
             "CuPy": gpu.cupy.__version__,
             "NVRTC": "{}.{}".format(*compiler.version()),
             "GPU": f"{card.name}, sm_{card.arch}, {card.multiprocessors} multiprocessors",
-            "cache": str(compiler.cache_root()),
+            "cache": str(disk.cache_root()),
         }
     devices = {"auto": automatic, "cuda": forced, "cpu": "cpu"}
     device = devices.get(setting, f"none, because the choices are {', '.join(devices)}")
@@ -110,10 +112,11 @@ def _fault(call: "partial[Any]", algorithm: str, expected: Array) -> str | None:
 def check() -> int:
     """Compare every algorithm that this GPU can run with the CPU."""
     try:
-        card = runtime.require().card()
+        runtime.require().start()
     except gpuconv.NoGpuError as error:
         print(f"Nothing to check: {error}", file=sys.stderr)
         return 2
+    card = runtime.require().card()
     print(f"Comparing the {card.name} with the CPU. A first run compiles each kernel.")
     faults = []
     for name, call in _cases():

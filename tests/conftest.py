@@ -19,14 +19,14 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:
-            runtime.require()
+            runtime.require().start()
         except NoGpuError as error:
             pytest.skip(str(error))
 
 
 @pytest.fixture(params=EVERYWHERE)
 def device(request):
-    """The value for ``device=``. Parametrise it indirectly to choose among `tests.support.devices`."""
+    """The value for ``device=``. `support.devices.on` chooses among them."""
     with using(request.param) as name:
         yield name
 

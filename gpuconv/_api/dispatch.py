@@ -18,7 +18,7 @@ from gpuconv._plan.plan import Plan
 from gpuconv._plan.request import Request
 
 from .arguments import Common, DeviceName, flag, one_of
-from .arrays import adopt, adopt_out
+from .arrays import adopt, adopt_out, hand_back
 
 Describe = Callable[..., Call]
 """Checks a call. It takes `Settings`, a `Spec` or None for each operand, and the options."""
@@ -112,6 +112,7 @@ def _run_adopted(invocation: Invocation, out: Any) -> Any:
     target = None if out is None else adopt_out(out)
     _device_types.update(type(a) for a in (*arrays, target) if runtime.is_device_array(a))
     result = run(describe, names, arrays, options, {**common, "out": target})
+    hand_back(*values, out)
     if out is None:
         return result
     return (out, result[1]) if isinstance(result, tuple) else out
@@ -126,6 +127,9 @@ def request(common: Mapping[str, Any]) -> Request:
     algorithm = common.get("algorithm", "auto")
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm={algorithm!r} must be 'auto', 'tune' or an algorithm's name")
+    if algorithm == "auto":
+        setting = os.environ.get("GPUCONV_ALGORITHM") or "auto"
+        algorithm = one_of("GPUCONV_ALGORITHM", setting, ("auto", "tune"))
     return Request(device, algorithm, f"{source}={device!r}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuconv._core.call import Call, merged_stride
 from gpuconv._core.dtypes import Array
-from gpuconv._core.overlap import same_file
+from gpuconv._core.overlap import overlaps
 from gpuconv._core.problem import Operands, Problem, Run
 
 Step = Callable[[Sequence[Any], Any], Any]
@@ -41,8 +41,7 @@ def host_step(
 
 def _apart(array: Array, out: Array) -> Array:
     """An input that writing to `out` cannot change."""
-    overlaps = np.may_share_memory(array, out) or same_file(array, out)
-    return array.copy(order="K") if overlaps else array
+    return array.copy(order="K") if overlaps(array, out) else array
 
 
 def _filler(

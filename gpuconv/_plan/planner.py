@@ -10,12 +10,15 @@ from gpuconv._cpu import algorithms as cpu
 from gpuconv._cuda import algorithms, model, runtime
 from gpuconv._cuda.selfcheck import UNPROVEN
 
-from . import resident, transfers
+from . import resident, streaming, transfers
 from .benches import Bench, CpuBench, GpuBench
 from .host import Step, host_step
 from .plan import Plan
 from .request import Request
 from .selection import Selection
+
+_NO_GPU = "there is no usable GPU"
+_CPU_SAMPLE_BYTES = 32 << 20
 
 
 def _gpu_index(arrays: Sequence[Any]) -> int | None:
@@ -38,7 +41,7 @@ def _choose_device(problem: Problem, request: Request, on_gpu: bool) -> tuple[st
     if cpu_has_it and on_cpu[0].seconds < copies:
         return "cpu", "too little work to repay copies to a GPU"
     if (gpu := runtime.optional()) is None:
-        return "cpu", "there is no usable GPU"
+        return "cpu", _NO_GPU
     if not cpu_has_it:
         return "cuda", f"the CPU cannot run {named!r}"
     offers = algorithms.configurations(gpu.card(), algorithms.job_of(problem))
@@ -51,24 +54,27 @@ def _choose_device(problem: Problem, request: Request, on_gpu: bool) -> tuple[st
 
 def _gpu_bench(call: Call, arrays: Sequence[Any], out: Any) -> GpuBench:
     all_there = all(runtime.is_device_array(a) for a in (*arrays, out) if a is not None)
-    job = resident.job(call, arrays, out) if all_there else algorithms.job_of(call.problem)
-    return GpuBench(call.problem, runtime.require(), job)
+    gpu = runtime.require()
+    return resident.bench(call, arrays, out, gpu) if all_there else GpuBench.of(call.problem, gpu)
 
 
 def explain(call: Call, arrays: Sequence[Any], out: Any, request: Request) -> Plan:
     index = _gpu_index([*arrays, out])
     device, why = _choose_device(call.problem, request, index is not None)
 
-    def plan(bench: Bench) -> Plan:
-        selection = Selection(bench, request, dry=True)
+    def plan(bench: Bench, part_bytes: int | None) -> Plan:
+        selection = Selection(bench, request, True, part_bytes)
         reason = f"{why}; {selection.first.algorithm}: {selection.reason}"
         listed = selection.first, tuple(selection.listed)
         return Plan(device, call.shape, call.padding, reason, call.problem, *listed)
 
     if device == "cpu":
-        return plan(CpuBench(call.problem))
+        return plan(CpuBench(call.problem), _CPU_SAMPLE_BYTES)
     with runtime.require().on_device(index):
-        return plan(_gpu_bench(call, arrays, out))
+        return plan(
+            _gpu_bench(call, arrays, out),
+            streaming.part_bytes(call.problem) if index is None else None,
+        )
 
 
 def step(
@@ -80,7 +86,7 @@ def step(
     """
     given = [array for array in (*arrays, out) if array is not None]
     index = _gpu_index(given)
-    device, _ = _choose_device(call.problem, request, index is not None)
+    device, why = _choose_device(call.problem, request, index is not None)
     on_gpu = device == "cuda"
     misplaced = any(runtime.is_device_array(array) != on_gpu for array in given)
     if index is not None and misplaced:
@@ -89,15 +95,22 @@ def step(
         run = partial(rerun, device)
         return transfers.moving(runtime.require(), index, on_gpu, result_on_gpu, run), True
     if not on_gpu:
-        selection = Selection(CpuBench(call.problem), request)
+        selection = Selection(CpuBench(call.problem), request, part_bytes=_CPU_SAMPLE_BYTES)
         prepare = partial(cpu.prepare, configuration=selection.first)
-        return host_step(call, arrays, out, prepare), selection.lasting
+        # A busy GPU may be freed, and another one may be made current.
+        settled = why != _NO_GPU or runtime.hopeless()
+        return host_step(call, arrays, out, prepare), selection.lasting and settled
     gpu = runtime.require()
+    if index is None:
+        gpu.start()
+        bench, part_bytes = GpuBench.of(call.problem, gpu), streaming.part_bytes(call.problem)
+        selection, forced = (
+            Selection(bench, request, part_bytes=part_bytes),
+            request.device == "cuda",
+        )
+        stream = partial(streaming.streamed, gpu, configuration=selection.first, forced=forced)
+        return host_step(call, arrays, out, stream), selection.lasting
     with gpu.on_device(index):
-        bench = _gpu_bench(call, arrays, out)
+        bench = resident.bench(call, arrays, out, gpu)
         selection = Selection(bench, request)
-        if index is not None:
-            return resident.step(call, arrays, out, bench, selection), selection.lasting
-    forced = request.device == "cuda"
-    stream = partial(transfers.streamed, gpu, configuration=selection.first, forced=forced)
-    return host_step(call, arrays, out, stream), selection.lasting
+        return resident.step(call, arrays, out, bench, selection), selection.lasting

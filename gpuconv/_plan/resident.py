@@ -11,6 +11,7 @@ from gpuconv._core.call import Call, View
 from gpuconv._core.problem import Operands
 from gpuconv._cuda import algorithms
 from gpuconv._cuda.algorithms import copy
+from gpuconv._cuda.runtime import Runtime
 from gpuconv._cuda.runtime.program import Program, Replay
 from gpuconv._cuda.runtime.tensor import Tensor
 
@@ -19,7 +20,7 @@ from .host import Step
 from .selection import Selection
 
 
-def job(call: Call, arrays: Sequence[Any], out: Any) -> algorithms.Job:
+def bench(call: Call, arrays: Sequence[Any], out: Any, gpu: Runtime) -> GpuBench:
     """Slots hold the arrays, then the result, then any indices."""
     for array in (*arrays, *([] if out is None else [out])):
         _check_readable(array)
@@ -49,7 +50,8 @@ def job(call: Call, arrays: Sequence[Any], out: Any) -> algorithms.Job:
         if cast:
             copy.record(program, *cast, "saturate")
 
-    return body
+    slots = (*tensors, *results)
+    return GpuBench(call.problem, gpu, body, slots, tuple(range(len(tensors), len(slots))))
 
 
 def _dense_copy(program: Program, tensor: Tensor, view: View, call: Call) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpuconv._core.algorithm import Configuration
 from gpuconv._cuda.selfcheck import UNPROVEN
 
+from . import tuning
 from .benches import Bench
 from .request import Request
 
@@ -12,11 +13,14 @@ from .request import Request
 class Selection:
     """The configurations that may run a call, in the order in which to try them.
 
-    With `dry`, nothing is run to find out: unchecked tensor cores are presumed to pass.
+    With `dry`, nothing is run to find out: unchecked tensor cores are presumed to pass. With
+    `part_bytes`, tuning uses a sample of the problem that is no larger than that.
     """
 
-    def __init__(self, bench: Bench, request: Request, dry: bool = False) -> None:
-        self._bench, self._request, self._dry = bench, request, dry
+    def __init__(
+        self, bench: Bench, request: Request, dry: bool = False, part_bytes: int | None = None
+    ) -> None:
+        self._bench, self._request, self._dry, self._part_bytes = bench, request, dry, part_bytes
         self.lasting = True
         """Whether it may be remembered: not if a better choice could not be checked just now."""
         found = bench.configurations(request.thorough)
@@ -32,7 +36,22 @@ class Selection:
             named = [one for one in self.listed if asked in (one.algorithm, one.name)]
             return named, "asked for by name"
         menu = [one for one in self.listed if one.on_menu and one.algorithm not in UNPROVEN]
-        return menu, "the lowest modelled cost"
+        if asked == "auto" or self._bench.problem.empty:
+            return menu, "the lowest modelled cost"
+        if fastest := self._fastest():
+            return [fastest, *menu], "the fastest when timed"
+        self.lasting = False
+        return menu, "the lowest modelled cost, until it has been timed"
+
+    def _fastest(self) -> Configuration | None:
+        bench, listed = self._bench, self.listed
+        if self._part_bytes and bench.problem.nbytes > self._part_bytes:
+            bench = bench.on_sample(tuning.sample(bench.problem, self._part_bytes))
+            able = {one.algorithm for one in listed}
+            listed = [one for one in bench.configurations(True) if one.algorithm in able]
+        if self._dry:
+            return tuning.remembered(bench, listed)
+        return tuning.winner(bench, listed, self._trusted)
 
     def _trusted(self, configuration: Configuration) -> bool:
         verdict = self._bench.trusts(configuration.algorithm, check=not self._dry)

@@ -216,11 +216,16 @@ class TestLittleGpuMemory:
             assert gpu.downloads > 1
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("case", select("depthwise_reproducible"), ids=str)
+    @pytest.mark.parametrize(
+        "case",
+        select("conv-depthwise_reproducible", "conv_grad_input-depthwise_reproducible"),
+        ids=str,
+    )
     def test_parts_do_not_change_reproducible_bits(self, case):
         operands = case.operands(real_numbers)
-        with simulated_gpu(memory=40_000):
+        with simulated_gpu(memory=40_000) as gpu:
             assert_same_bits(case.run(operands, device="cuda"), case.run(operands, device="cpu"))
+            assert gpu.downloads > 1
 
     def test_memory_that_is_taken_after_it_was_counted(self, monkeypatch):
         with simulated_gpu(memory=16_000) as gpu:

@@ -15,7 +15,7 @@ class SimulatorFault(AssertionError):
     shared race         two threads, one of them writing, and no barrier in between
     global race         two threads write different values, or a block reads another's write
     divergence          part of a block, warpgroup or warp skips an instruction that needs all
-    missing wait        the memory or sums of a `copy_async` or `wgmma` in flight are used
+    missing wait        memory or sums of a `copy_async`, a `wgmma` or an upload in flight are used
     missing fence       no `wgmma_fence` or `fence_async_proxy` where one is due
     descriptor          a `wgmma` descriptor that is not a well-placed 128-byte swizzle
     crash               a division by zero, or an overflowing stack

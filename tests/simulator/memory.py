@@ -1,5 +1,6 @@
 """Device memory: host pages, with a flag for each byte that says whether it was written."""
 
+import copy
 import gc
 import mmap
 import threading
@@ -39,6 +40,12 @@ class Allocation:
         # No kernel gets this far without a fault, so the flags can lie in the margin.
         self.written = pages[margin + size :][:size]
         self.ptr = pages.ctypes.data + margin
+
+    def owned_by(self, owner: object) -> "Allocation":
+        """Another library's handle on the same bytes, as a DLPack import has."""
+        alias = copy.copy(self)
+        alias.owners = self, owner
+        return alias
 
     def is_near(self, address: int) -> bool:
         """Whether a pointer derives from this one. Only an access through it must be inside."""

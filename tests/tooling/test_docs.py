@@ -12,7 +12,7 @@ from tests.support.devices import simulated_gpu
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIONAL = {"dask", "distributed", "pywt", "sigpy", "torch", "zarr"}
+OPTIONAL = {"dask", "distributed", "torch", "zarr"}
 """A page that imports one of these is skipped without it. Any other missing import is a fault."""
 
 

@@ -1,5 +1,5 @@
 """Finding a GPU, compiling kernels for it, and replaying their launches."""
 
-from .device import NoGpuError, Runtime, is_device_array, optional, require, reset
+from .device import NoGpuError, Runtime, hopeless, is_device_array, optional, require, reset
 
-__all__ = ["NoGpuError", "Runtime", "is_device_array", "optional", "require", "reset"]
+__all__ = ["NoGpuError", "Runtime", "hopeless", "is_device_array", "optional", "require", "reset"]

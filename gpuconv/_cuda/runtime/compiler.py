@@ -4,17 +4,16 @@ CuPy's own compile step is not used: it flushes subnormals, never targets sm_90a
 headers out of its cache key.
 """
 
-import atexit
-import hashlib
-import os
-import shutil
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from gpuconv._core import disk
+from gpuconv._core.disk import cache_root as cache_root
+from gpuconv._core.disk import digest
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the sources inside the package; a checkout has them beside it.
@@ -129,60 +128,29 @@ def compile_kernel(kernel: Kernel) -> tuple[bytes, str]:
         _nvrtc("DestroyProgram", program)
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def fingerprint() -> str:
+    """Changes with any kernel's source, and with the compiler."""
+    sources = [_read(path) for path in sorted(SOURCES.glob("*.cu*"))]
+    return digest(repr((sources, version())).encode())
 
 
-@cache
-def _temporary_cache() -> Path:
-    path, owner = tempfile.mkdtemp(prefix="gpuconv-"), os.getpid()
-    # A forked child inherits the handler, but not the folder.
-    atexit.register(lambda: shutil.rmtree(path, True) if os.getpid() == owner else None)
-    return Path(path)
-
-
-def cache_root() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("GPUCONV_CACHE_DIR") or f"{user_cache}/gpuconv"))
-
-
-def _folders(kernel: Kernel) -> list[Path]:
-    """Where a kernel's files are kept: in the user's cache or, failing that, until exit."""
-    key = _digest(repr((kernel.files(), _options(kernel), version())).encode())
-    return [root / f"{kernel.name}-{key}" for root in (cache_root(), _temporary_cache())]
+def _folder(kernel: Kernel) -> str:
+    return f"{kernel.name}-{digest(repr((kernel.files(), _options(kernel), version())).encode())}"
 
 
 def stored(kernel: Kernel, pattern: str) -> list[tuple[Path, bytes]]:
-    """The readable files of a kernel whose names match."""
-    found = []
-    for folder in _folders(kernel):
-        try:
-            found += [(path, path.read_bytes()) for path in folder.glob(pattern)]
-        except OSError:
-            continue
-    return found
+    """The files kept with a kernel whose names match."""
+    return disk.read(_folder(kernel), pattern)
 
 
 def store(kernel: Kernel, name: str, data: bytes) -> Path:
-    """Keep a file with a kernel. Other processes see all of it or nothing."""
-
-    def write(folder: Path) -> Path:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".part", delete=False) as file:
-            file.write(data)
-        return Path(file.name).replace(folder / name)
-
-    lasting, temporary = _folders(kernel)
-    try:
-        return write(lasting)
-    except OSError:
-        return write(temporary)
+    return disk.write(_folder(kernel), name, data)
 
 
 def build(kernel: Kernel) -> Path:
     """The path of a kernel's cubin, which is named by its hash so that damage shows."""
     for path, cubin in stored(kernel, "*.cubin"):
-        if path.stem == _digest(cubin):
+        if path.stem == digest(cubin):
             return path
     cubin, _ = compile_kernel(kernel)
-    return store(kernel, f"{_digest(cubin)}.cubin", cubin)
+    return store(kernel, f"{digest(cubin)}.cubin", cubin)

@@ -69,13 +69,18 @@ def copyto(dst: ndarray, src: Any, casting: str = "same_kind") -> None:
 def from_dlpack(x: Any) -> ndarray:
     """Opens any object that passes on a stand-in array's `__dlpack__`, or the bare capsule."""
     if isinstance(x, Capsule):
-        return x.array[...]
+        return x.open()
     if x.__dlpack_device__()[0] != DLPACK_CUDA:
         raise BufferError("from_dlpack needs an array on a CUDA device")
     capsule = x.__dlpack__(stream=cuda.get_current_stream().ptr or 1)  # 1: the default stream.
     if not isinstance(capsule, Capsule):
         raise BufferError("the simulator can import only its own arrays")
-    return capsule.array[...]
+    return capsule.open()
+
+
+def may_share_memory(a: ndarray, b: ndarray, max_work: Any = None) -> bool:
+    """As CuPy's, it misses an overlap between two imports of the same memory."""
+    return a.data.mem is b.data.mem and np.may_share_memory(a._cells, b._cells)
 
 
 def get_array_module(*arrays: Any) -> ModuleType:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ..faults import SimulatorFault
 from ..machine import machine
-from .cuda import Device
+from .cuda import CUDARuntimeError, Device, get_current_stream, using_allocator
 from .pointers import MemoryPointer
 
 DLPACK_CUDA = 2
@@ -28,6 +29,16 @@ _METHODS = {
     *("diagonal", "dot", "flatten", "max", "mean", "min", "nonzero", "prod", "ravel", "repeat"),
     *("reshape", "round", "squeeze", "std", "sum", "swapaxes", "take", "transpose", "var", "view"),
 }
+
+
+def _allocate(size: int) -> MemoryPointer:
+    gpu = machine()
+    if allocator := gpu.current.allocator:
+        with using_allocator(None):
+            return allocator(size)
+    if not gpu.start_context():
+        raise CUDARuntimeError(46)
+    return MemoryPointer(gpu.heap.allocate(size), 0)
 
 
 class ndarray(NDArrayOperatorsMixin):
@@ -54,7 +65,7 @@ class ndarray(NDArrayOperatorsMixin):
         if memptr is None:
             if strides is not None:
                 raise ValueError("strides need a memptr")
-            memptr = MemoryPointer(machine().heap.allocate(math.prod(shape) * dtype.itemsize), 0)
+            memptr = _allocate(math.prod(shape) * dtype.itemsize)
         self.data = memptr
         # NumPy refuses a view that leaves the allocation.
         buffer, offset = (memptr.mem.bytes, memptr.offset) if all(shape) else (None, 0)
@@ -99,15 +110,26 @@ class ndarray(NDArrayOperatorsMixin):
 
     # ---- Transfers.
 
-    def get(self, stream: Any = None, order: str = "C", out: Any = None) -> np.ndarray:
-        machine().note_download()
+    def get(
+        self, stream: Any = None, order: str = "C", out: Any = None, blocking: bool = True
+    ) -> np.ndarray:
+        if not self.flags.c_contiguous:
+            with get_current_stream():  # CuPy makes a dense copy in such a block.
+                pass
+        late = not blocking and out is not None and machine().is_pinned(out)
+        machine().note_download(blocking=not late)
         self._check_written("unwritten output", "downloads")
         if out is None:
             return self._cells.copy(order)
         self._check_transfer(out)
         if not (out.flags.c_contiguous or out.flags.f_contiguous):
             raise RuntimeError("`out` cannot be specified when copying to non-contiguous ndarray")
-        out[...] = self._cells
+        cells = self._cells.copy()
+        if late:
+            out.view(np.uint8).fill(0xFF)
+            machine().by_the_next_wait(lambda: np.copyto(out, cells))
+        else:
+            out[...] = cells
         return out
 
     def set(self, arr: np.ndarray, stream: Any = None) -> None:
@@ -117,6 +139,8 @@ class ndarray(NDArrayOperatorsMixin):
         machine().note_upload()
         self._cells[...] = arr
         self._mark()
+        if machine().is_pinned(arr):  # The real copy has only been queued.
+            machine().by_the_next_wait(partial(_check_unchanged, arr, arr.tobytes()))
 
     def _check_transfer(self, host: Any) -> None:
         if not isinstance(host, np.ndarray):
@@ -233,11 +257,24 @@ class ndarray(NDArrayOperatorsMixin):
         return forward(function, *args, **kwargs)
 
 
+def _check_unchanged(host: np.ndarray, before: bytes) -> None:
+    if host.tobytes() != before:
+        raise SimulatorFault(
+            "missing wait", "pinned memory was changed while it was being uploaded"
+        )
+
+
 class Capsule:
     """What `__dlpack__` returns. Only the stand-in `from_dlpack` can open it."""
 
     def __init__(self, array: ndarray) -> None:
         self.array = array
+
+    def open(self) -> ndarray:
+        """The same cells in what CuPy takes for another allocation."""
+        array = self.array
+        pointer = MemoryPointer(array.data.mem.owned_by(array), array.data.offset)
+        return ndarray(array.shape, array.dtype, pointer, array.strides)
 
 
 def allocate_like(cells: np.ndarray, dtype: Any = None, order: str = "K") -> ndarray:

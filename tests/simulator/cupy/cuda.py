@@ -1,13 +1,16 @@
 """`cupy.cuda`: devices, streams and graphs. Work is done as it is issued, unless it is captured."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, Self
 
+import numpy as np
+
 from ..faults import SimulatorFault
 from ..machine import machine
-from ..memory import OutOfMemoryError
+from ..memory import Allocation, OutOfMemoryError
 from .pointers import MemoryPointer
 
 _BUS_BITS = 1024  # Any width serves: the memory clock is chosen to give the card's bandwidth.
@@ -40,27 +43,29 @@ class Device:
         if not 0 <= self.id < len(machine().heaps):
             raise CUDARuntimeError(101)  # cudaErrorInvalidDevice
         machine().current.device = self.id
+        machine().start_context()  # As cudaSetDevice does since CUDA 12.
         return self
 
     def __enter__(self) -> Self:
         previous = machine().current.device
-        self.use()
+        if previous != self.id:
+            self.use()
         self._previous.append(previous)
         return self
 
     def __exit__(self, *_: object) -> None:
-        machine().current.device = self._previous.pop()
+        Device(self._previous.pop()).use()
 
     def synchronize(self) -> None:
-        machine().note_synchronisation("Device.synchronize")
+        machine().note_synchronisation("Device.synchronize", everything=True)
 
     @property
     def compute_capability(self) -> str:
-        return str(machine().card.arch)
+        return str(machine().cards[self.id].arch)
 
     @property
     def attributes(self) -> dict[str, int]:
-        card = machine().card
+        card = machine().cards[self.id]
         return {
             "MultiProcessorCount": card.multiprocessors,
             "MaxThreadsPerMultiProcessor": card.threads_per_multiprocessor,
@@ -77,9 +82,11 @@ class Graph:
         self._work = work
 
     def launch(self, stream: "Stream | None" = None) -> None:
-        with stream or get_current_stream():
-            for work in self._work:
-                machine().enqueue(work)
+        outer = get_current_stream()
+        (stream or outer).use()
+        for work in self._work:
+            machine().enqueue(work)
+        outer.use()
 
 
 class Stream:
@@ -116,16 +123,18 @@ class Stream:
 
     def __enter__(self) -> Self:
         current = machine().current
-        current.outer_streams.append((current.device, get_current_stream()))
+        current.entered.setdefault(current.device, []).append(self)
         return self.use()
 
     def __exit__(self, *_: object) -> None:
+        """As before CuPy 14.3: the enclosing block's stream comes back, not one set by `use`."""
         current = machine().current
-        device, stream = current.outer_streams.pop()
-        current.streams[device] = stream
+        entered = current.entered[current.device]
+        entered.pop()
+        (entered[-1] if entered else Stream.null).use()
 
     def synchronize(self) -> None:
-        machine().note_synchronisation("Stream.synchronize")
+        machine().note_synchronisation("Stream.synchronize", self)
 
     def is_capturing(self) -> bool:
         return self.ptr in machine().captures
@@ -149,12 +158,50 @@ def get_current_stream(device_id: int = -1) -> Stream:
     return current.streams.get(current.device if device_id < 0 else device_id, Stream.null)
 
 
+class Event:
+    """The simulator has no time, so its clock counts launches."""
+
+    def record(self, stream: Stream | None = None) -> None:
+        self.stream, self.ticks = stream or get_current_stream(), len(machine().launches)
+
+    def synchronize(self) -> None:
+        machine().note_synchronisation("Event.synchronize", self.stream)
+
+
+def get_elapsed_time(start: Event, stop: Event) -> float:
+    """Long enough that nothing is timed twice."""
+    return 20.0 + stop.ticks - start.ticks
+
+
+def alloc_pinned_memory(size: int) -> np.ndarray:
+    block = np.empty(size, np.uint8)
+    machine().pinned[id(block)] = block
+    return block
+
+
+def UnownedMemory(ptr: int, size: int, owner: object, device_id: int = -1) -> Allocation:
+    """The simulator can wrap only the start of one of its own allocations."""
+    allocation = machine().find(ptr)
+    assert allocation is not None and allocation.ptr == ptr and size <= allocation.size
+    return allocation.owned_by(owner)
+
+
+@contextmanager
+def using_allocator(allocator: Callable[[int], MemoryPointer] | None = None) -> Iterator[None]:
+    current = machine().current
+    outer, current.allocator = current.allocator, allocator
+    try:
+        yield
+    finally:
+        current.allocator = outer
+
+
 def is_available() -> bool:
     return True
 
 
 def _device_properties(device: int) -> dict[str, Any]:
-    card = machine().card
+    card = machine().cards[device]
     return {
         "name": f"simulated {card.name}".encode(),
         "major": card.arch // 10,
@@ -165,6 +212,8 @@ def _device_properties(device: int) -> dict[str, Any]:
 
 
 def _memory_info() -> tuple[int, int]:
+    if not machine().start_context():
+        raise CUDARuntimeError(46)  # cudaErrorDevicesUnavailable
     heap = machine().heap
     return heap.capacity - heap.used, heap.capacity
 
