@@ -33,7 +33,7 @@ def _memory(array: Any) -> object:
     """What an array and all its views have in common."""
     if isinstance(array, np.ndarray):
         return array if array.base is None else array.base
-    return array.data.mem
+    return getattr(array, "data", array).mem  # A CuPy array, or a bare pointer.
 
 
 def is_constant(array: Any) -> bool:
@@ -60,6 +60,7 @@ def derived(array: Any, step: Hashable, make: Callable[[], T]) -> T:
         return make()
     if (key := _key(array, step)) not in holder.results:
         made = make()
-        holder.results[key] = holder.hold(made) if hasattr(made, "strides") else made
+        is_memory = hasattr(made, "strides") or hasattr(made, "mem")
+        holder.results[key] = holder.hold(made) if is_memory else made
     result: T = holder.results[key]
     return result

@@ -4,24 +4,31 @@ The input is cut into overlapping tiles. Each is transformed, multiplied by the 
 spectrum and transformed back, and the outputs that wrapped around are dropped. A window too large
 for a tile is cut as well, and its pieces are summed like channels, so scratch is always bounded.
 
-Error is relative to a whole tile, and one NaN or Inf spoils its tile. The caller must look for
-non-finite results and compute those again with an exact algorithm.
+Error is relative to a whole tile, and one NaN or Inf would spread over its tile. So such cells are
+transformed as zeros, and the outputs whose windows hold one are marked afterwards.
 """
 
-from collections.abc import Iterator
-from functools import cache
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import product
 from math import inf, log2, prod, sqrt
 from typing import Any, NamedTuple
 
+from .constants import derived, is_constant
 from .dtypes import is_whole
 from .geometry import Axis, ceil_div
 from .partition import Block, block_shape, box, cut, phase_problem, slices, some_taps, trailing
 from .patches import Patch
 from .problem import Operands, Problem, swap, swap_operands
 
+Clean = Callable[[Any], Any] | None
+"""Replaces by zeros the cells that must not go through a transform. It may work in place."""
+
 _MAX_STEP = 16
 """Transforms do the work of stride 1 and dilation 1, so wider steps are left to others."""
 _SHORT = 256
+_MASKED_CELLS = 1 << 25
 _TEMPORARIES = 8
 """Arrays of a block's size that are alive at once, at most."""
 
@@ -59,15 +66,61 @@ def _lengths() -> list[int]:
     return sorted(odd << shift for odd in (1, 3, 5, 9, 15, 25) for shift in range(1, 26))
 
 
+@cache
+def _smooth_lengths() -> list[int]:
+    """Every length with no prime factor above 5. They lie closer together than `_lengths`."""
+    powers = product(range(33), range(12), range(8))
+    return sorted(2**twos * 3**threes * 5**fives for twos, threes, fives in powers)
+
+
+def _is_smooth(length: int) -> bool:
+    """Whether it has no prime factor above 13. A power of their product is then a multiple."""
+    return pow(2 * 3 * 5 * 7 * 11 * 13, length.bit_length(), length) == 0
+
+
+def whole_length(axis: Axis) -> int:
+    """The best length for one transform of the whole axis."""
+    # The zeros before the axis can serve as those after it too.
+    shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if axis.mode == "zeros" else 0
+    least = max(axis.span, axis.swapped().span)
+    lengths = _smooth_lengths()
+    padded = lengths[
+        bisect_left(lengths, max(len(axis.reach) - shared, least), hi=len(lengths) - 1)
+    ]
+    # A transform wraps around by itself, so circular padding need not be stored.
+    wraps = axis.mode == "circular" and least <= axis.size < padded
+    return axis.size if wraps and (_is_smooth(axis.size) or 2 * padded > 3 * axis.size) else padded
+
+
+def loader(axes: Sequence[Axis], lengths: Sequence[int]) -> Patch:
+    """What copies the padded input of these windows, as far as transforms of these lengths hold."""
+    reaches = (axis.reach[:length] for axis, length in zip(axes, lengths, strict=True))
+    pairs = zip(axes, reaches, strict=True)
+    return Patch([Axis(a.size, 1, before=-r.start, out=len(r), mode=a.mode) for a, r in pairs])
+
+
+def window_sums(held: Any, axes: Sequence[Axis]) -> Any:
+    """Each window's sum over a patch ``(N, G, C, *cells)``. For bools, whether it holds any."""
+    for number, axis in enumerate(axes, 3):
+        wide = single = held.swapaxes(0, number)
+        width = 1
+        for bit in bin(axis.taps)[
+            3:
+        ]:  # Double the window, and add one tap where the count has a 1.
+            wide, width = wide[: -width * axis.dilation] + wide[width * axis.dilation :], 2 * width
+            if bit == "1":
+                wide, width = wide[: -axis.dilation] + single[width * axis.dilation :], width + 1
+        held = wide[:: axis.stride].swapaxes(0, number)
+    return held
+
+
 def _tiles(axis: Axis, spans: float) -> list[_Tile]:
     """The shortest tile for each number of tiles, shortest first."""
-    # When one tile holds the axis, the zeros before it can serve as those after it too.
-    shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if axis.mode == "zeros" else 0
-    whole = max(len(axis.reach) - shared, axis.span, axis.swapped().span)
+    whole = whole_length(axis)
     found: list[_Tile] = []
     for length in _lengths():
         if length >= whole:
-            options = [(axis.taps, axis.out)]
+            length, options = whole, [(axis.taps, axis.out)]
         else:
             beside_outputs = max(1, (length - axis.swapped().span) // axis.dilation + 1)
             counts = axis.taps, beside_outputs, ceil_div(length // 2, axis.dilation)
@@ -154,17 +207,16 @@ class OverlapSave:
             return None
         return [self._spectrum(xp, weight, terms) for terms in self._terms()]
 
-    def _load(self, xp: Any, x: Any, taps: Block, outputs: Block) -> Any:
+    def _load(self, xp: Any, x: Any, taps: Block, outputs: Block, clean: Clean) -> Any:
         """``(stack, N, G, C, *lengths)``: the padded input of some outputs, then zeros."""
         first, dtype = self._tiles[0], self.problem.sum_dtype
         stack = ceil_div(len(outputs[0]), first.out)
         room = self._lengths if stack == 1 else ((stack + 1) * first.out,)
-        axes = []
-        for axis, some, out, length in zip(self.problem.axes, taps, outputs, room, strict=True):
-            reach = some_taps(axis.part(out), some).reach[:length]
-            axes.append(Axis(axis.size, 1, before=-reach.start, out=len(reach), mode=axis.mode))
-        patch, held = Patch(axes), xp.zeros(x.shape[:3] + room, dtype)
+        triples = zip(self.problem.axes, taps, outputs, strict=True)
+        patch = loader([some_taps(axis.part(out), some) for axis, some, out in triples], room)
+        held = xp.zeros(x.shape[:3] + room, dtype)
         patch.fill(x, held[trailing(box(patch.shape))])
+        held = clean(held) if clean else held
         if stack == 1:
             return held[None]
         rows = held.reshape(*x.shape[:3], stack + 1, first.out).transpose(3, 0, 1, 2, 4)
@@ -173,12 +225,14 @@ class OverlapSave:
         tiles[..., first.out :] = rows[1:, ..., : first.length - first.out]
         return tiles
 
-    def sums(self, xp: Any, x: Any, weight: Any, spectra: Any, outputs: Block) -> Any:
+    def sums(
+        self, xp: Any, x: Any, weight: Any, spectra: Any, outputs: Block, clean: Clean = None
+    ) -> Any:
         """One block of `y` before its bias, from the block's samples, groups and filters."""
         total = None
         for number, terms in enumerate(self._terms()):
             spectrum = self._spectrum(xp, weight, terms) if spectra is None else spectra[number]
-            tiles = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs)
+            tiles = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs, clean)
             products = self._transform(xp, tiles)[:, :, :, None] * spectrum
             term = products.sum(axis=4) if len(terms[0]) > 1 else products[:, :, :, :, 0]
             total = term if total is None else total + term
@@ -199,27 +253,57 @@ def _cost_of_shrinking(tiles: list[_Tile]) -> float:
     return log2(shorter.pieces / longer.pieces) / log2(longer.length / shorter.length)
 
 
-def convolve(xp: Any, problem: Problem, operands: Operands[Any], cells: int = 1 << 22) -> None:
-    """Run an accepted problem with the array module `xp`, into a result of ``problem.dtype``.
+def convolve(
+    xp: Any,
+    problem: Problem,
+    operands: Operands[Any],
+    cells: int,
+    settle: Callable[[], None] = lambda: None,
+) -> Any:
+    """Run an accepted problem with the array module `xp`, and never look at a value on the host.
 
-    ``OverlapSave(as_convolution(problem), cells)`` tells the cost and the scratch beforehand.
-    Wherever a NaN or an Inf has spoilt the result, it is not finite, even after ReLU.
+    ``OverlapSave(as_convolution(problem), cells)`` tells the cost and the scratch beforehand. NaN
+    in the data stays in its windows. The answer, a 0-d array, says whether all is right: it is not
+    after an Inf, an overflow, or a NaN in the weight. `settle` waits for spectra that will be kept.
     """
     if problem.kind == "grad_input":
         flipped = operands.weight[(..., *[slice(None, None, -1)] * problem.rank)]
         operands = operands._replace(x=operands.y, y=operands.x, weight=flipped.swapaxes(1, 2))
     elif problem.kind == "grad_weight":
         operands = swap_operands(operands)
-    plan = OverlapSave(as_convolution(problem), cells)
+    plan, right = OverlapSave(as_convolution(problem), cells), True
+    may_hold_nan = not is_whole(operands.x.dtype)
+    clean = (lambda held: xp.where(xp.isnan(held), 0, held)) if may_hold_nan else None
+
+    def transform(weight: Any) -> Any:
+        spectra = plan.spectra(xp, weight)
+        if is_constant(weight):
+            settle()
+        return spectra
+
     samples, groups, filters, *outputs = box(operands.y.shape)
     for g, k in map(slices, cut((groups, filters), plan.shape[1:3])):
         weight = operands.weight[g, k]
-        spectra = plan.spectra(xp, weight)
+        spectra = derived(weight, plan.form, partial(transform, weight))
         for block in cut((samples, *outputs), (plan.shape[0], *plan.shape[3:])):
             n, *cells_of_y = slices(block)
-            sums = plan.sums(xp, operands.x[n, g], weight, spectra, block[1:])
+            sums = plan.sums(xp, operands.x[n, g], weight, spectra, block[1:], clean)
+            right = xp.isfinite(sums).all() & right
+            if may_hold_nan:
+                axes = list(map(Axis.part, plan.problem.axes, block[1:]))
+                sums = xp.where(_holds_nan(xp, operands.x[n, g], axes), xp.nan, sums)
             if operands.bias is not None:
                 sums = sums + operands.bias[(g, k, *[None] * problem.rank)].astype(sums.dtype)
-            if problem.relu:
-                sums = xp.maximum(sums + 0 * sums, 0)  # ReLU would hide -Inf, but keeps NaN.
-            operands.y[(n, g, k, *cells_of_y)] = sums
+            operands.y[(n, g, k, *cells_of_y)] = xp.maximum(sums, 0) if problem.relu else sums
+    return right
+
+
+def _holds_nan(xp: Any, x: Any, axes: Sequence[Axis]) -> Any:
+    """``(N, G, 1, *out)``: which of these windows hold a NaN in any channel."""
+    patch = Patch(axes)
+    found = xp.zeros((*x.shape[:2], 1, *patch.shape), bool)
+    for channels in cut(box(x.shape[2:3]), (max(1, _MASKED_CELLS // found.size),)):
+        some = x[:, :, slices(channels)[0]]
+        patch.fill(some, held := xp.empty((*some.shape[:3], *patch.shape), x.dtype))
+        found |= xp.isnan(held).any(axis=2, keepdims=True)
+    return window_sums(found, patch.axes)

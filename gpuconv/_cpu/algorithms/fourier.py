@@ -1,7 +1,7 @@
-"""`fft` on the CPU: tiles on every core, and an exact algorithm for those that hold NaN or Inf."""
+"""`fft` on the CPU: many small tiles, or a few large transforms that the cores share."""
 
 from collections.abc import Hashable
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -9,15 +9,17 @@ import numpy as np
 
 from gpuconv._core import fft
 from gpuconv._core.caches import cached
-from gpuconv._core.dtypes import Array
+from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, slices
-from gpuconv._core.problem import Problem, Run, swap_operands
+from gpuconv._core.problem import Operands, Problem, Run, swap_operands
 from gpuconv._cpu import costs
+from gpuconv._cpu.results import all_finite
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import worthwhile
 
-from . import forward, gemm
+from . import forward, gemm, nonfinite
+from .slabs import Slabs
 
 _TILE_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 23)
 """Small tiles stay in cache, and large ones overlap less."""
@@ -26,8 +28,8 @@ _SPANS = 12
 
 
 class _Tiles:
-    def __init__(self, plan: fft.OverlapSave, block: Block) -> None:
-        self.block, self.index, self._plan = block, slices(block), plan
+    def __init__(self, plan: fft.OverlapSave, clean: fft.Clean, block: Block) -> None:
+        self.block, self.index, self._plan, self._clean = block, slices(block), plan, clean
         self.form: Hashable = plan.form
 
     def weights(self, weight: Array) -> tuple[Array, Any]:
@@ -35,12 +37,13 @@ class _Tiles:
 
     def sums(self, x: Array, weights: Any, y: Array | None, scratch: Scratch) -> Array | None:
         weight, spectra = weights
-        sums: Array = self._plan.sums(np, x[self.index[:2]], weight, spectra, self.block[3:])
-        return sums if forward.finite(sums) else None
+        x = x[self.index[:2]]
+        sums: Array = self._plan.sums(np, x, weight, spectra, self.block[3:], self._clean)
+        return sums if all_finite(sums) else None
 
 
 @cached
-def _blocks(problem: Problem) -> tuple[float, forward.Blocks]:
+def _blocks(problem: Problem, clean: fft.Clean = None) -> tuple[float, forward.Blocks]:
     """The best tiling of a forward convolution, and its modelled time (fitted on Zen 5)."""
     itemsize, options = problem.sum_dtype.itemsize, []
     for size in _TILE_BYTES:
@@ -51,17 +54,58 @@ def _blocks(problem: Problem) -> tuple[float, forward.Blocks]:
         )
         work = plan.transformed * per_cell + plan.multiplied * 0.25e-9 * itemsize
         threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, plan.shape)))
-        blocks = forward.Blocks(partial(_Tiles, plan), plan.shape, threads, 5 * size, 2 * size)
+        blocks = forward.Blocks(
+            partial(_Tiles, plan, clean), plan.shape, threads, 5 * size, 2 * size
+        )
         options.append((costs.call(work, threads, 6 * plan.steps + 8), blocks))
     return min(options, key=lambda option: option[0])
 
 
+@cached
+def _slabs(problem: Problem) -> Slabs | None:
+    """The plan with large transforms, if that is modelled to be the quicker."""
+    slabs = Slabs.of(problem)
+    return slabs if slabs and slabs.seconds < _blocks(problem)[0] else None
+
+
 def seconds(problem: Problem) -> float | None:
-    return _blocks(fft.as_convolution(problem))[0] if fft.accepts(problem) else None
+    if not fft.accepts(problem):
+        return None
+    slabs = _slabs(oriented := fft.as_convolution(problem))
+    return slabs.seconds if slabs else _blocks(oriented)[0]
+
+
+def _exact(problem: Problem) -> Run:
+    return gemm.prepare(problem, banded=True)
+
+
+def _by_transforms(problem: Problem, clean: fft.Clean) -> Run:
+    """Sums that overflow in a transform are worked out again exactly."""
+    slabs = _slabs(problem)
+    if slabs is None:
+        return forward.convolution(problem, _blocks(problem, clean)[1], _exact)
+    return lambda operands: None if slabs.run(operands, clean) else _exact(problem)(operands)
+
+
+def _is_finite(array: Array) -> bool:
+    return is_whole(array.dtype) or all_finite(array)
+
+
+def _convolution(problem: Problem) -> Run:
+    by_transforms = cache(partial(_by_transforms, problem))
+
+    def run(operands: Operands[Any]) -> None:
+        if _is_finite(operands.x):
+            by_transforms(None)(operands)
+        elif _is_finite(operands.weight):
+            by_transforms(nonfinite.zeroed)(operands)
+            nonfinite.mark(problem, operands, _convolution)
+        else:
+            _exact(problem)(operands)
+
+    return run
 
 
 def prepare(problem: Problem) -> Run:
-    oriented = fft.as_convolution(problem)
-    exact = partial(gemm.prepare, banded=True)
-    run = forward.convolution(oriented, _blocks(oriented)[1], exact)
+    run = _convolution(fft.as_convolution(problem))
     return run if problem.kind == "conv" else lambda operands: run(swap_operands(operands))

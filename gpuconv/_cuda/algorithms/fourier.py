@@ -32,12 +32,10 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
         if gpu.capturing():  # A graph would outlive CuPy's temporaries and cuFFT's plans.
             spoilt[...] = 1
             return
-        cupy, views = gpu.cupy, Operands(*arrays)
-        fft.convolve(cupy, problem, views, _CELLS)
-        spoilt[...] = ~cupy.isfinite(getattr(views, problem.result)).all()
+        spoilt[...] = ~fft.convolve(gpu.cupy, problem, Operands(*arrays), _CELLS, gpu.synchronise)
 
     program.call(convolve, (alarm, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
-    # One NaN or Inf spreads over a whole transform, so then it is all done again exactly.
+    # An Inf spreads over a whole transform, so then it is all done again exactly.
     with program.only_if(alarm):
         exact = tile.ALGORITHM, split.ALGORITHM, gemm.ALGORITHMS["gemm"], direct.ALGORITHM
         build_cheapest(exact, Task(program, problem, operands))
