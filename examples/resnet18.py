@@ -49,34 +49,50 @@ def fold_batch_norms(weights):
     return layers
 
 
-def resnet18(x, layers):
-    """The logits of (*batch, RGB, height, width) images, on NumPy or CuPy arrays alike."""
-    x = gpuconv.conv2d(x, *layers["conv1"], stride=2, padding=3, activation="relu")
-    x = gpuconv.max_pool2d(x, 3, stride=2, padding=1)
-    for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
-        shortcut = layers.get(f"{block}.downsample.0")
-        stride = 2 if shortcut else 1
-        y = gpuconv.conv2d(x, *layers[f"{block}.conv1"], stride, padding=1, activation="relu")
-        y = gpuconv.conv2d(y, *layers[f"{block}.conv2"], padding=1)
-        y += gpuconv.conv2d(x, *shortcut, stride) if shortcut else x
-        x = y.clip(0, None)
-    x = gpuconv.avg_pool2d(x, x.shape[-2:])
-    return gpuconv.conv2d(x, *layers["fc"])[..., 0, 0]
+class ResNet18:
+    """Takes (*batch, RGB, height, width) images of one size, as NumPy or CuPy arrays alike."""
+
+    def __init__(self, layers, algorithm="auto"):
+        self.layers, self.algorithm = layers, algorithm
+        self.operators = {}
+
+    def conv(self, name, x, **options):
+        """A layer is prepared for its first input, so that its weights are packed only once."""
+        if name not in self.operators:
+            self.operators[name] = gpuconv.prepare(
+                gpuconv.conv2d, x, *self.layers[name], algorithm=self.algorithm, **options
+            )
+        return self.operators[name](x)
+
+    def __call__(self, x):
+        """The logits."""
+        x = self.conv("conv1", x, stride=2, padding=3, activation="relu")
+        x = gpuconv.max_pool2d(x, 3, stride=2, padding=1, algorithm=self.algorithm)
+        for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
+            shortcut = f"{block}.downsample.0"
+            stride = 2 if shortcut in self.layers else 1
+            y = self.conv(f"{block}.conv1", x, stride=stride, padding=1, activation="relu")
+            y = self.conv(f"{block}.conv2", y, padding=1)
+            y += self.conv(shortcut, x, stride=stride) if shortcut in self.layers else x
+            x = y.clip(0, None)
+        x = gpuconv.avg_pool2d(x, x.shape[-2:], algorithm=self.algorithm)
+        return self.conv("fc", x)[..., 0, 0]
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photo", nargs="?", help="an image file; default: scikit-image's cat")
     parser.add_argument("--gpu", action="store_true", help="keep everything in CuPy arrays")
+    parser.add_argument("--algorithm", choices=("auto", "tune"), default="auto")
     args = parser.parse_args(argv)
     xp = import_module("cupy" if args.gpu else "numpy")
 
     photo = Image.open(args.photo) if args.photo else Image.fromarray(data.chelsea())
     layers = {
-        name: [xp.asarray(array, np.float32) for array in pair]
+        name: [array.astype(np.float32) for array in pair]
         for name, pair in fold_batch_norms(download_weights()).items()
     }
-    logits = resnet18(xp.asarray(preprocess(photo), np.float32), layers)
+    logits = ResNet18(layers, args.algorithm)(xp.asarray(preprocess(photo), np.float32))
 
     odds = np.exp((logits - logits.max()).tolist())
     labels = download_labels()

@@ -9,6 +9,7 @@ and writes to FOLDER as it goes, so whatever finished is kept. Start with FOLDER
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = sys.executable
 SHARDS = min(16, os.cpu_count())
+HUGE = "tests/api/test_huge_arrays.py"
 
 # Without CuPy's pool, each array is its own allocation, and memcheck sees an overrun of it.
 UNPOOLED_CHECK = (
@@ -38,17 +40,20 @@ class Step(NamedTuple):
 
 def steps(folder):
     results = folder / "benchmarks.json"
-    pytest = [PYTHON, "-m", "pytest", "tests", "-m", "gpu", "-v", "--tb=short"]
+    pytest = [PYTHON, "-m", "pytest", "-v", "--tb=short"]
     # A test module that needs a package which this machine lacks must not stop the others.
     pytest += ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "scripts.shard"]
+    shared = [*pytest, "-m", "gpu", "tests", f"--ignore={HUGE}"]
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
     benchmarks = [PYTHON, "-m", "benchmarks"]
     return [
         Step("check", 0.15, {name: [PYTHON, "-m", "gpuconv", name] for name in ("info", "check")}),
-        Step("tests", 0.35, {f"{i}": [*pytest, f"--shard={i}/{SHARDS}"] for i in range(SHARDS)}),
+        Step("tests", 0.32, {f"{i}": [*shared, f"--shard={i}/{SHARDS}"] for i in range(SHARDS)}),
+        # These take most of the card's memory, so beside any other they would be skipped.
+        Step("tests", 0.4, {"huge": [*pytest, "-m", "gpu", HUGE]}),
         Step(
             "sanitizer",
-            0.5,
+            0.52,
             {
                 tool: [*sanitizer, f"--tool={tool}", PYTHON, "-c", UNPOOLED_CHECK]
                 for tool in ("memcheck", "racecheck", "synccheck")
@@ -77,22 +82,28 @@ def run_command(label, command, log, deadline):
         text=True,
         errors="replace",
     ) as process:
+        skipped = 0
         for line in process.stdout:
             log.write(f"{label} | {line}")
+            skipped += bool(re.search(r"::\S.* SKIPPED", line))
     if process.returncode == -signal.SIGKILL and time.monotonic() >= deadline - 0.1:
         return "out of time"
-    return f"FAILED with status {process.returncode}" if process.returncode else "passed"
+    if process.returncode:
+        return f"FAILED with status {process.returncode}"
+    return f"INCOMPLETE: {skipped} skipped, and so not run" if skipped else "passed"
 
 
 def run(chosen, folder, seconds):
     """Run the steps in order, whatever fails, and return whether all passed."""
     folder.mkdir(parents=True, exist_ok=True)
+    for step in chosen:
+        (folder / f"{step.name}.txt").write_text("")
     start, outcomes = time.monotonic(), []
     with (folder / "summary.txt").open("w", buffering=1) as summary:
         for step in chosen:
             deadline = start + seconds * step.until
             with (
-                (folder / f"{step.name}.txt").open("w", buffering=1) as log,
+                (folder / f"{step.name}.txt").open("a", buffering=1) as log,
                 ThreadPoolExecutor(len(step.commands)) as pool,
             ):
                 running = {
@@ -113,7 +124,7 @@ def main():
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=580, help="for all the steps together")
-    names = [step.name for step in steps(Path())]
+    names = list(dict.fromkeys(step.name for step in steps(Path())))
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="STEP")
     args = parser.parse_args()
     folder = args.folder.resolve()

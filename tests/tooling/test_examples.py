@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpuconv
-from tests.support.devices import GPU, NUMPY, SLOW_SIMULATOR, on, simulated_gpu
+from gpuconv._plan import tuning
+from tests.support.devices import GPU, NUMPY, SLOW_GPU, SLOW_SIMULATOR, on
 
 
 def example(name, *needs):
@@ -97,7 +98,7 @@ def test_deconvolution_keeps_every_photon(xp):
     """Richardson-Lucy does so only with the true adjoint: a flipped kernel fails this."""
     deconvolve = example("deconvolve")
     psf = deconvolve.point_spread()
-    observed = np.random.default_rng(0).uniform(1, 100, (1, 7, 12, 13)).astype(np.float32)
+    observed = np.random.default_rng(0).uniform(1, 100, (7, 12, 13)).astype(np.float32)
     estimate = deconvolve.richardson_lucy(xp.asarray(observed), xp.asarray(psf), iterations=2)
     predicted = gpuconv.conv3d(on_host(estimate), psf, **deconvolve.BORDERS, device="cpu")
     assert predicted.sum() == pytest.approx(observed.sum(), rel=1e-5)
@@ -124,7 +125,7 @@ def cat(resnet):
 def our_logits(resnet, weights, image, dtype):
     layers = resnet.fold_batch_norms(weights).items()
     cast = {name: [array.astype(dtype) for array in pair] for name, pair in layers}
-    return resnet.resnet18(image.astype(dtype), cast)
+    return resnet.ResNet18(cast)(image.astype(dtype))
 
 
 def torch_logits(weights, image):
@@ -179,19 +180,36 @@ def distinct_layers(resnet, weights, cat):
         return record
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("conv2d", "max_pool2d", "avg_pool2d"):
+        for name in ("prepare", "max_pool2d", "avg_pool2d"):
             patch.setattr(gpuconv, name, recording(getattr(gpuconv, name)))
         our_logits(resnet, weights, cat, np.float32)
     return calls
 
 
-@pytest.mark.slow
-def test_each_resnet_layer_gives_the_numpy_result_through_a_tuned_kernel(distinct_layers):
+@on(SLOW_SIMULATOR, SLOW_GPU)
+@pytest.mark.parametrize("algorithm", ["auto", "tune"])
+def test_each_resnet_layer_gives_the_numpy_result_through_a_tuned_kernel(
+    distinct_layers, xp, algorithm, monkeypatch
+):
+    if "simulated" in xp.__version__:  # It has no clock. So take what the model likes least.
+        monkeypatch.setattr(tuning, "MOST_TIMED", 2)
+        monkeypatch.setattr(tuning, "_AFFORDABLE_SECONDS", 0)
+        monkeypatch.setattr(
+            tuning, "measure", lambda _, one, __: (one.algorithm == "direct") - one.seconds
+        )
     assert len(distinct_layers) == 18  # 15 convolutions, 2 poolings and the classifier.
     for layer, (function, args, kwargs) in distinct_layers.items():
-        with simulated_gpu(arch="sm_90"):
-            plan = gpuconv.explain(function, *args, **kwargs, device="cuda")
-            result = function(*args, **kwargs, device="cuda")
-        print(function.__name__, args[0].shape, "->", plan.shape, plan.algorithm)
-        assert plan.algorithm != "direct", layer
-        assert_close(result, function(*args, **kwargs, device="cpu"))
+        options, prepared = {**kwargs, "algorithm": algorithm}, function is gpuconv.prepare
+        plain, x, *rest = args if prepared else (function, *args)
+        on_gpu = xp.asarray(x)
+        if prepared:
+            operator = gpuconv.prepare(plain, on_gpu, *rest, **options)
+            result, plan = operator(on_gpu), operator.plan
+        else:
+            result = plain(on_gpu, *rest, **options)
+            plan = gpuconv.explain(plain, on_gpu, *rest, **options)
+        print(plain.__name__, x.shape, "->", plan.shape, plan.configuration)
+        assert plan.algorithm != "direct" and ("when timed" in plan.reason) == (
+            algorithm == "tune"
+        ), layer
+        assert_close(result, plain(x, *rest, **kwargs, device="cpu"))
