@@ -65,7 +65,7 @@ class CpuBench:
     def can_time(self) -> bool:
         return True
 
-    def on_sample(self, problem: Problem) -> "CpuBench":
+    def for_problem(self, problem: Problem) -> "CpuBench":
         return CpuBench(problem)
 
     def rig(self) -> Rig:
@@ -136,7 +136,7 @@ class GpuBench:
     def can_time(self) -> bool:
         return not self.gpu.capturing()
 
-    def on_sample(self, problem: Problem) -> "GpuBench":
+    def for_problem(self, problem: Problem) -> "GpuBench":
         return GpuBench.of(problem, self.gpu)
 
     def rig(self) -> Rig:

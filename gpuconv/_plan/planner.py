@@ -1,9 +1,10 @@
 """From a checked call to a device, a configuration, and the function that runs them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+from gpuconv._core.algorithm import Configuration
 from gpuconv._core.call import Call
 from gpuconv._core.problem import Problem
 from gpuconv._cpu import algorithms as cpu
@@ -19,6 +20,7 @@ from .selection import Selection
 
 _NO_GPU = "there is no usable GPU"
 _CPU_SAMPLE_BYTES = 32 << 20
+_MANY_TIMES = 3
 
 
 def _gpu_index(arrays: Sequence[Any]) -> int | None:
@@ -27,6 +29,10 @@ def _gpu_index(arrays: Sequence[Any]) -> int | None:
     if len(indices) > 1:
         raise ValueError(f"the arrays are on GPUs {sorted(indices)}; copy them to one GPU first")
     return indices.pop() if indices else None
+
+
+def _least_seconds(offers: Iterable[Configuration]) -> float:
+    return min(one.seconds for one in offers if one.algorithm not in UNPROVEN)
 
 
 def _choose_device(problem: Problem, request: Request, on_gpu: bool) -> tuple[str, str]:
@@ -47,7 +53,7 @@ def _choose_device(problem: Problem, request: Request, on_gpu: bool) -> tuple[st
     offers = algorithms.configurations(gpu.card(), algorithms.job_of(problem))
     if named and all(one.algorithm != named for one in offers):
         return "cpu", f"the GPU cannot run {named!r}"
-    if on_cpu[0].seconds < copies + min(c.seconds for c in offers if c.algorithm not in UNPROVEN):
+    if on_cpu[0].seconds < copies + _least_seconds(offers):
         return "cpu", "too little work to repay copies to the GPU"
     return "cuda", "the work repays the copies to the GPU"
 
@@ -58,6 +64,16 @@ def _gpu_bench(call: Call, arrays: Sequence[Any], out: Any) -> GpuBench:
     return resident.bench(call, arrays, out, gpu) if all_there else GpuBench.of(call.problem, gpu)
 
 
+def _gain_of_fast(bench: Bench) -> float:
+    if bench.problem.precision != "full" or bench.problem.empty:
+        return 1
+    full, fast = (
+        _least_seconds(bench.for_problem(bench.problem.but(precision=name)).configurations(False))
+        for name in ("full", "fast")
+    )
+    return full / fast
+
+
 def explain(call: Call, arrays: Sequence[Any], out: Any, request: Request) -> Plan:
     index = _gpu_index([*arrays, out])
     device, why = _choose_device(call.problem, request, index is not None)
@@ -65,6 +81,8 @@ def explain(call: Call, arrays: Sequence[Any], out: Any, request: Request) -> Pl
     def plan(bench: Bench, part_bytes: int | None) -> Plan:
         selection = Selection(bench, request, True, part_bytes)
         reason = f"{why}; {selection.first.algorithm}: {selection.reason}"
+        if (gain := _gain_of_fast(bench)) >= _MANY_TIMES:
+            reason += f"; precision='fast' is modelled to be {gain:.0f} times as quick"
         listed = selection.first, tuple(selection.listed)
         return Plan(device, call.shape, call.padding, reason, call.problem, *listed)
 

@@ -46,7 +46,7 @@ class Selection:
     def _fastest(self) -> Configuration | None:
         bench, listed = self._bench, self.listed
         if self._part_bytes and bench.problem.nbytes > self._part_bytes:
-            bench = bench.on_sample(tuning.sample(bench.problem, self._part_bytes))
+            bench = bench.for_problem(tuning.sample(bench.problem, self._part_bytes))
             able = {one.algorithm for one in listed}
             listed = [one for one in bench.configurations(True) if one.algorithm in able]
         if self._dry:

@@ -96,3 +96,9 @@ def test_on_a_gpu_only_an_inf_calls_for_the_exact_kernel(value):
             assert bool(right) == np.isnan(value)
             if right:
                 assert_allclose(on_host(y).reshape(expected.shape), expected, atol=1e-10)
+
+
+@pytest.mark.parametrize(("taps", "said"), [(3, False), (151, True)])
+def test_explain_says_when_fast_would_be_many_times_quicker(taps, said):
+    x, weight = np.empty((1000, 1000), "f4"), np.empty((taps, taps), "f4")
+    assert ("precision='fast'" in gc.explain(gc.conv2d, x, weight, device="cpu").reason) == said
