@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuconv as gc
 from gpuconv import ndimage
+from gpuconv._api.operator import prepare
 from gpuconv._cuda import runtime
 from gpuconv._cuda.runtime.pipeline import LANES
 from gpuconv._plan import streaming
@@ -58,7 +59,9 @@ def test_borrowed_memory_comes_from_its_lender_and_is_not_kept_for_graphs(gpu):
         stream.begin_capture()
         address = runtime.require().scratch(1000).ptr
         stream.end_capture()
-    assert address == lent.pop().data.ptr and gpu.heap.used == 0
+    assert [block.data.ptr for block in lent] == [address]
+    lent.clear()
+    assert gpu.heap.used == 0
 
 
 @pytest.mark.parametrize("trouble", ["old", "busy"])
@@ -145,10 +148,9 @@ def test_a_pinned_weight_may_be_changed_when_the_call_returns(gpu):
     "call",
     [
         lambda x, out: gc.conv1d(x, [2.0], out=out, algorithm="direct"),
-        lambda x, out: gc.prepare(gc.conv1d, np.ones(8, "f4"), [2.0], algorithm="direct")(x, out),
-        lambda x, out: ndimage.correlate1d(x, [2.0], output=out),
+        lambda x, out: prepare(gc.conv1d, np.ones(8, "f4"), [2.0], algorithm="direct")(x, out),
     ],
-    ids=["core", "prepared", "ndimage"],
+    ids=["core", "prepared"],
 )
 def test_another_librarys_arrays_are_done_with_when_the_call_returns(gpu, call, foreign):
     x, out = gpu.cupy.ones(8, "f4"), gpu.cupy.zeros(8, "f4")

@@ -70,13 +70,13 @@ def mark(problem: Problem, operands: Operands[Any], convolution: Callable[[Probl
 
 def _reached(marked: Array, axes: tuple[Axis, ...]) -> Block:
     """A box around the outputs that the marked cells reach, or nothing if there are none."""
-    outputs, marked = [], marked.any(axis=(0, 1, 2))
+    outputs, marked = [], np.logical_or.reduce(marked, axis=(0, 1, 2))
     for axis in axes:
         found = np.flatnonzero(marked.reshape(len(marked), -1).any(axis=1))
         if not len(found) or not (some := covering(axis, range(found[0], found[-1] + 1))):
             return ()
         outputs.append(some)
-        marked = marked.any(axis=0)
+        marked = np.logical_or.reduce(marked, axis=0)
     return tuple(outputs)
 
 
