@@ -30,6 +30,7 @@ from ._api.gradients import (
     max_pool_grad3d,
 )
 from ._api.operations import explain
+from ._api.operator import Operator, prepare
 from ._api.pooling import (
     avg_pool,
     avg_pool1d,
@@ -51,6 +52,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "NoGpuError",
+    "Operator",
     "Plan",
     "avg_pool",
     "avg_pool1d",
@@ -90,4 +92,5 @@ __all__ = [
     "min_pool2d",
     "min_pool3d",
     "output_size",
+    "prepare",
 ]
