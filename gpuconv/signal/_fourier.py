@@ -2,18 +2,19 @@
 
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gpuconv._api.arguments import one_of
+from gpuconv._api.arguments import DeviceName, one_of
 from gpuconv._api.convolution import conv_transpose
 from gpuconv._api.operations import explain
+from gpuconv._core import caches
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_whole, native, real_dtype
-from gpuconv._core.problem import Precision
+from gpuconv._core.problem import Pairs, Precision, Shape
 from gpuconv._filters import planning
-from gpuconv._filters.devices import beside, device_of, module_of
+from gpuconv._filters.devices import beside, device_of, module_of, on_gpu
 from gpuconv._filters.weights import cast
 
 from ._operands import CURE, MODES, Mode, chosen_precision, geometry, operands
@@ -71,7 +72,7 @@ def oaconvolve(
 def _convolve_along(in1: Any, in2: Any, mode: Any, axes: Any, precision: Any) -> Any:
     first, second, _ = operands(in1, in2)
     one_of("mode", mode, MODES)
-    precision = chosen_precision(precision, "fast")
+    chosen_precision(precision, "fast")
     with device_of(first):
         if not (first.size and second.size):
             return module_of(first).empty(0, FLOAT64)
@@ -85,7 +86,7 @@ def _convolve_along(in1: Any, in2: Any, mode: Any, axes: Any, precision: Any) ->
         return _convolved(first, second, mode, sliding, precision)
 
 
-def _sliding_axes(first: Any, second: Any, axes: Any) -> list[int]:
+def _sliding_axes(first: Any, second: Any, axes: Any) -> Shape:
     """The chosen axes along which both are longer than one cell. The others must broadcast."""
     try:
         chosen = (
@@ -101,7 +102,7 @@ def _sliding_axes(first: Any, second: Any, axes: Any) -> list[int]:
             f"in1 has shape {first} and in2 has shape {second}; "
             f"they must broadcast along every axis but axes={axes!r}"
         )
-    return [axis for axis in longer if axis in chosen]
+    return tuple(axis for axis in longer if axis in chosen)
 
 
 def _product(first: Any, second: Any) -> Any:
@@ -122,37 +123,76 @@ def _float_dtype(*dtypes: DType) -> DType:
     return np.result_type(*floats)
 
 
-def _convolved(
-    first: Any, second: Any, mode: Mode, sliding: list[int], precision: Precision
-) -> Any:
+class _Layer(NamedTuple):
     """A transposed convolution, which is the full one, cropped."""
-    xp, dtype = module_of(first), _float_dtype(first.dtype, second.dtype)
-    shape, window = (tuple(array.shape[axis] for axis in sliding) for array in (first, second))
-    padding, outputs = geometry(shape, window, mode)
-    crops = [
-        (n - 1 - before, n - 1 - after) for n, (before, after) in zip(window, padding, strict=True)
-    ]
-    x, kernel = (beside(second, first), first) if prod(window) > prod(shape) else (first, second)
-    kernel = cast(kernel, real_dtype(dtype))
 
-    # One kernel serves the batch, and each group has its own.
-    others = [axis for axis in range(x.ndim) if axis not in sliding]
-    batch = [axis for axis in others if kernel.shape[axis] == 1]
-    grouped = [axis for axis in others if kernel.shape[axis] > 1]
-    order = (*batch, *grouped, *sliding)
-    x, kernel = x.transpose(*order), kernel.transpose(*order)
-    samples, groups = x.shape[: len(batch)], kernel.shape[len(batch) : len(others)]
-    spatial, taps = x.shape[len(others) :], kernel.shape[len(others) :]
-    if x.shape != (spread := (*samples, *groups, *spatial)):
-        x = xp.broadcast_to(x, spread)
-    arrays = x.reshape(*samples, prod(groups), *spatial), kernel.reshape(prod(groups), 1, *taps)
-    options: Any = {"padding": crops, "groups": prod(groups), "precision": precision}
+    order: Shape
+    """Of both operands' axes: those of the batch, the groups, the filters, and those that slide."""
+    x_shape: Shape
+    weight_shape: Shape
+    crops: Pairs
+    groups: int
+    result_shape: Shape
+    inverse: Shape
 
-    def restored(result: Any) -> Any:
-        inverse = sorted(range(len(order)), key=order.__getitem__)
-        return result.reshape(*samples, *groups, *outputs).transpose(*inverse)
 
+@caches.cached
+def _layer(x: Shape, kernel: Shape, sliding: Shape, crops: Pairs) -> _Layer:
+    others = [axis for axis in range(len(x)) if axis not in sliding]
+    batch = [axis for axis in others if kernel[axis] == 1]
+    groups = [axis for axis in others if kernel[axis] > 1 and x[axis] > 1]
+    filters = [axis for axis in others if kernel[axis] > 1 and x[axis] == 1]
+    order = (*batch, *groups, *filters, *sliding)
+    count = prod(kernel[axis] for axis in groups)
+    outputs = (x[i] + kernel[i] - 1 - sum(pair) for i, pair in zip(sliding, crops, strict=True))
+    return _Layer(
+        order,
+        (*(x[axis] for axis in batch), count, *(x[axis] for axis in sliding)),
+        (count, prod(kernel[axis] for axis in filters), *(kernel[axis] for axis in sliding)),
+        crops,
+        count,
+        (*(max(x[axis], kernel[axis]) for axis in order[: len(others)]), *outputs),
+        tuple(map(order.index, range(len(order)))),
+    )
+
+
+@caches.cached
+def _roles(first: Shape, second: Shape, sliding: Shape, mode: Mode) -> tuple[bool, _Layer]:
+    """Whether the first is the kernel, being the smaller along the sliding axes, and the layer."""
+    shape, window = (tuple(sizes[axis] for axis in sliding) for sizes in (first, second))
+    sides = zip(window, geometry(shape, window, mode)[0], strict=True)
+    crops = tuple((taps - 1 - before, taps - 1 - after) for taps, (before, after) in sides)
+    if prod(window) > prod(shape):
+        return True, _layer(second, first, sliding, crops)
+    return False, _layer(first, second, sliding, crops)
+
+
+@caches.cached
+def _bank_takes_fft(layer: _Layer, dtype: DType, device: DeviceName) -> bool:
+    arrays = (np.empty(shape, dtype) for shape in (layer.x_shape, layer.weight_shape))
+    options: Any = {"padding": layer.crops, "groups": layer.groups, "device": device}
+    return explain(conv_transpose, *arrays, **options, precision="fast").algorithm == "fft"
+
+
+def _convolved(
+    first: Any, second: Any, mode: Mode, sliding: Shape, precision: Precision | None
+) -> Any:
+    exchanged, layer = _roles(first.shape, second.shape, sliding, mode)
+    x, kernel = (beside(second, first), first) if exchanged else (first, second)
+    dtype = _float_dtype(first.dtype, second.dtype)
+    x = x.transpose(layer.order).reshape(layer.x_shape)
+    kernel = cast(kernel, real_dtype(dtype)).transpose(layer.order).reshape(layer.weight_shape)
+    if precision is None and layer.weight_shape[1] > 1:
+        # Short of the FFT, "fast" could run a bank of filters in TF32, which SciPy never does.
+        takes_fft = _bank_takes_fft(layer, dtype, "cuda" if on_gpu(x) else "auto")
+        precision = "fast" if takes_fft else "full"
+    options: Any = {
+        "padding": layer.crops,
+        "groups": layer.groups,
+        "precision": precision or "fast",
+    }
     if planning.explaining():
-        plan = explain(conv_transpose, *arrays, **options)
-        planning.stop(plan, restored(np.empty(plan.shape, dtype)))
-    return xp.ascontiguousarray(restored(conv_transpose(*arrays, **options)))
+        out = np.empty(layer.result_shape, dtype).transpose(layer.inverse)
+        planning.stop(explain(conv_transpose, x, kernel, **options), out)
+    result = conv_transpose(x, kernel, **options).reshape(layer.result_shape)
+    return module_of(x).ascontiguousarray(result.transpose(layer.inverse))
