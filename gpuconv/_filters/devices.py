@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuconv._api.arrays import adopt
+from gpuconv._api.arrays import adopt, hand_back
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
-from gpuconv._core.overlap import same_file
+from gpuconv._core.overlap import overlaps
 from gpuconv._cuda import runtime
 from gpuconv._cuda.runtime.device import Runtime
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 on_gpu = runtime.is_device_array
 
@@ -59,15 +63,24 @@ def apart(array: Any, out: Any) -> Any:
     return array.copy() if overlaps(array, out) else array
 
 
-def overlaps(a: Any, b: Any) -> bool:
-    if on_gpu(a) != on_gpu(b):
-        return False
-    return bool(module_of(a).may_share_memory(a, b) or same_file(a, b))
+def handing_back(function: Callable[P, R]) -> Callable[P, R]:
+    """Have a public function finish with other libraries' GPU arrays before it returns."""
+
+    @wraps(function)
+    def finishing(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        finally:
+            hand_back(*args, *kwargs.values())
+
+    return finishing
 
 
 def launch(record: Callable[..., None], *arrays: Any, **options: Any) -> None:
     """Run ``record(program, *tensors, **options)`` on arrays that are on the current GPU."""
     gpu = runtime.require()
+    if len(indices := {array.device.id for array in arrays}) > 1:
+        raise ValueError(f"the arrays are on GPUs {sorted(indices)}; copy them to one GPU first")
     tensors = tuple(Tensor.like(slot, array) for slot, array in enumerate(arrays))
     _recorded(gpu, gpu.current_device(), record, tensors, **options)(arrays)
 

@@ -9,7 +9,7 @@ from gpuconv._core.dtypes import DType, is_whole
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.problem import Precision
 from gpuconv._filters import planning
-from gpuconv._filters.devices import device_of, module_of
+from gpuconv._filters.devices import device_of, handing_back, module_of
 from gpuconv._filters.filters import Border, conjugated, flipped
 
 from ._method import takes_fft
@@ -31,6 +31,7 @@ _BOUNDARIES: dict[str, PaddingMode] = {
 
 
 @planning.explainable
+@handing_back
 def convolve(
     in1: Any,
     in2: Any,
@@ -72,6 +73,7 @@ def convolve(
 
 
 @planning.explainable
+@handing_back
 def correlate(
     in1: Any,
     in2: Any,
@@ -96,6 +98,7 @@ def correlate(
 
 
 @planning.explainable
+@handing_back
 def convolve2d(
     in1: Any,
     in2: Any,
@@ -127,6 +130,7 @@ def convolve2d(
 
 
 @planning.explainable
+@handing_back
 def correlate2d(
     in1: Any,
     in2: Any,

@@ -14,13 +14,14 @@ from gpuconv._core import caches
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_whole, native, real_dtype
 from gpuconv._core.problem import Pairs, Precision, Shape
 from gpuconv._filters import planning
-from gpuconv._filters.devices import beside, device_of, module_of, on_gpu
+from gpuconv._filters.devices import beside, device_of, handing_back, module_of, on_gpu
 from gpuconv._filters.weights import cast
 
 from ._operands import CURE, MODES, Mode, chosen_precision, geometry, operands
 
 
 @planning.explainable
+@handing_back
 def fftconvolve(
     in1: Any, in2: Any, mode: Mode = "full", axes: Any = None, *, precision: Precision | None = None
 ) -> Any:
@@ -53,6 +54,7 @@ def fftconvolve(
 
 
 @planning.explainable
+@handing_back
 def oaconvolve(
     in1: Any, in2: Any, mode: Mode = "full", axes: Any = None, *, precision: Precision | None = None
 ) -> Any:

@@ -16,7 +16,7 @@ from gpuconv._core.geometry import as_slice, ceil_div
 from gpuconv._core.partition import block_shape, box, cut, slices
 from gpuconv._core.problem import Precision, Shape
 from gpuconv._filters import planning
-from gpuconv._filters.devices import as_array, device_of, module_of, on_gpu
+from gpuconv._filters.devices import as_array, device_of, handing_back, module_of, on_gpu
 from gpuconv._filters.sliding import cells_read, real_parts
 from gpuconv._filters.weights import cast
 
@@ -36,6 +36,7 @@ _KEPT_RATE = 1 << 12
 
 
 @planning.explainable
+@handing_back
 @np.errstate(all="ignore")
 def upfirdn(
     h: Any,
@@ -91,6 +92,7 @@ def upfirdn(
 
 
 @planning.explainable
+@handing_back
 @np.errstate(all="ignore")
 def resample_poly(
     x: Any,

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import gpuconv
 from gpuconv import signal
 from gpuconv.signal._method import takes_fft
+from tests.api.test_dispatch import Foreign
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
-from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
+from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on, simulated_gpu
 
 NAMES = ["convolve", "convolve2d", "correlate", "correlate2d"]
 MODES = ["full", "same", "valid"]
@@ -357,3 +358,28 @@ def test_cupy_arrays_on_each_path(device):
     in1, in2 = whole_numbers(0, (1, 9), "f8"), whole_numbers(1, (2, 3), "f8")
     actual = from_gpu(signal.fftconvolve(to_gpu(in1), in2, axes=1))
     np.testing.assert_allclose(actual, scipy.signal.fftconvolve(in1, in2, axes=1), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: signal.convolve(x, np.ones(3, "f4")),
+        lambda x: signal.fftconvolve(in1=x, in2=np.ones(3, "f4")),
+        lambda x: signal.upfirdn(np.ones(7, "f4"), x, 3, 2),
+    ],
+)
+def test_another_librarys_signal_is_done_with_when_the_call_returns(call):
+    with simulated_gpu() as gpu:
+        x = to_gpu(np.ones(2000, "f4"))
+        call(x)
+        assert gpu.unfinished
+        call(Foreign(x))
+        assert not gpu.unfinished
+
+
+def test_a_filter_on_another_gpu_is_refused():
+    with simulated_gpu(devices=2) as gpu:
+        with gpu.cupy.cuda.Device(1):
+            h = to_gpu(np.ones(7, "f4"))
+        with pytest.raises(ValueError, match="one GPU"):
+            signal.upfirdn(h, to_gpu(np.ones(2000, "f4")), 3, 2)
