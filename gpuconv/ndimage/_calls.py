@@ -70,10 +70,8 @@ def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
             out = _arguments.output_array(output, x, _result_dtype(x, output))
         where = None if type(x) is np.ndarray else x.device.id
 
-    kinds = tuple(map(type, options))
-    values = options if _PLAIN.issuperset(kinds) else tuple(map(_by_value, options))
     device = os.environ.get("GPUCONV_DEVICE")
-    key = describe, x.shape, x.strides, x.dtype, out.dtype, where, device, kinds, values
+    key = describe, x.shape, x.strides, x.dtype, out.dtype, where, device, key_of(options)
     step = _steps.get(key)
     if step is None:
         job = _job(describe, x, out.dtype, options)
@@ -84,6 +82,14 @@ def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
     except Misfit as error:
         raise _arguments.with_cure(error) from None
     return output if isinstance(output, np.ndarray) else out
+
+
+def key_of(options: tuple[Any, ...]) -> Hashable:
+    """Options by type and value: those with equal keys pass or fail the checks alike."""
+    kinds = tuple(map(type, options))
+    if _PLAIN.issuperset(kinds):
+        return kinds, options
+    return kinds, tuple([item if type(item) in _PLAIN else _by_value(item) for item in options])
 
 
 def _by_value(option: Any) -> Hashable:

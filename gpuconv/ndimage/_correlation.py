@@ -1,35 +1,51 @@
 """Correlation and convolution with the caller's own weights."""
 
+import os
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import one_of
-from gpuconv._core.dtypes import FLOAT64, DType
+from gpuconv._api.dispatch import request
+from gpuconv._core import caches
+from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
 from gpuconv._core.problem import Precision
+from gpuconv._cpu.chain import stencils
 from gpuconv._filters import filters
 from gpuconv._filters.devices import as_array, device_of, module_of, on_host
-from gpuconv._filters.planning import explainable
+from gpuconv._filters.planning import explainable, explaining
+from gpuconv._filters.sliding import parts
 
 from . import _arguments
 from ._arguments import Ints, Mode, NanPolicy
-from ._calls import Probe
+from ._calls import Probe, key_of
+
+_MAX_STENCIL_CELLS = 1 << 18
+_MAX_EXACT_FACTOR = 2**16
+"""With weights and a `cval` no larger, float64 sums of 16-bit cells round as the general path's."""
+
+_stencils: dict[Hashable, "_Stencil | None"] = {}
+caches.register(_stencils.clear)
 
 
 class Correlation(NamedTuple):
-    """What a `Probe` learns of a call."""
+    """A checked call, but for its arrays."""
 
     border: filters.Border
     dtype: DType
-
-
-class _Options(NamedTuple):
-    mode: Any
-    cval: Any
     precision: Precision
-    nan_policy: Any
-    flip: bool
+    omit_nan: bool
+
+
+class _Stencil(NamedTuple):
+    run: Callable[[Array, Array, Array], bool]
+    dtype: DType
+
+
+Along = Callable[[Any, Any, Any, Any], dict[int, Any]]
+"""Takes the input, the kernel, `origin` and the axes, and gives the origin along each of those."""
 
 
 @explainable
@@ -87,8 +103,8 @@ def correlate(
     array([[13, 21, 32],
            [46, 54, 65]])
     """
-    options = _Options(mode, cval, precision, nan_policy, flip=False)
-    return _along_axes(input, weights, output, origin, axes, options)
+    options = mode, cval, origin, axes, precision, nan_policy
+    return _run(_along_axes, False, input, weights, output, options)
 
 
 @explainable
@@ -116,8 +132,8 @@ def convolve(
     >>> convolve([0.0, 0, 1, 0, 0], [1, 2, 3])
     array([0., 1., 2., 3., 0.])
     """
-    options = _Options(mode, cval, precision, nan_policy, flip=True)
-    return _along_axes(input, weights, output, origin, axes, options)
+    options = mode, cval, origin, axes, precision, nan_policy
+    return _run(_along_axes, True, input, weights, output, options)
 
 
 @explainable
@@ -149,8 +165,8 @@ def correlate1d(
     >>> correlate1d([1, 4, 9, 16], [-1, 0, 1], mode="nearest")
     array([ 3,  8, 12,  7])
     """
-    options = _Options(mode, cval, precision, nan_policy, flip=False)
-    return _along_axis(input, weights, output, origin, axis, options)
+    options = mode, cval, origin, axis, precision, nan_policy
+    return _run(_along_axis, False, input, weights, output, options)
 
 
 @explainable
@@ -178,92 +194,142 @@ def convolve1d(
     >>> convolve1d([1, 4, 9, 16], [-1, 0, 1], mode="nearest")
     array([ -3,  -8, -12,  -7])
     """
-    options = _Options(mode, cval, precision, nan_policy, flip=True)
-    return _along_axis(input, weights, output, origin, axis, options)
+    options = mode, cval, origin, axis, precision, nan_policy
+    return _run(_along_axis, True, input, weights, output, options)
 
 
-def _operands(input: Any, weights: Any) -> tuple[Any, Any]:
-    x = input if type(input) is Probe else as_array("input", input)
-    return x, as_array("weights", weights)
-
-
-def _along_axes(
-    input: Any, weights: Any, output: Any, origin: Any, axes: Any, options: _Options
-) -> Any:
-    x, kernel = _operands(input, weights)
+def _along_axes(x: Any, kernel: Any, origin: Any, axes: Any) -> dict[int, Any]:
     chosen = _arguments.chosen_axes(axes, x.ndim)
     if kernel.ndim != len(chosen) or not kernel.size:
         raise RuntimeError(
             f"weights has shape {kernel.shape}; it needs {len(chosen)} axes, one for each filtered "
             "axis of input, and at least one weight"
         )
-    origins = dict(zip(chosen, _arguments.per_axis("origin", origin, len(chosen)), strict=True))
-    return _filter(x, kernel, output, origins, options, skip=True)
+    return dict(zip(chosen, _arguments.per_axis("origin", origin, len(chosen)), strict=True))
 
 
-def _along_axis(
-    input: Any, weights: Any, output: Any, origin: Any, axis: int, options: _Options
-) -> Any:
-    x, kernel = _operands(input, weights)
+def _along_axis(x: Any, kernel: Any, origin: Any, axis: Any) -> dict[int, Any]:
     if kernel.ndim != 1 or not kernel.size:
         raise RuntimeError(f"weights has shape {kernel.shape}; it must be a non-empty vector")
-    origins = {normalize_axis_index(axis, x.ndim): origin}
-    return _filter(x, kernel, output, origins, options, skip=False)
+    return {normalize_axis_index(axis, x.ndim): origin}
 
 
-def _filter(
-    x: Any, kernel: Any, output: Any, origins: dict[int, Any], options: _Options, skip: bool
-) -> Any:
-    """Filter along the axes that have an origin."""
+def _checked(
+    along: Along, flip: bool, x: Any, kernel: Any, output: Any, options: tuple[Any, ...]
+) -> Correlation:
+    mode, cval, origin, axes, precision, nan_policy = options
+    origins = along(x, kernel, origin, axes)
     _arguments.checked_dtype("input", x.dtype)
-    kernel = kernel[(*(slice(None) if axis in origins else None for axis in range(x.ndim)), ...)]
-    border = _border(x, kernel, origins, options)
+    padding = [(0, 0)] * x.ndim
+    for axis, taps in zip(sorted(origins), kernel.shape, strict=True):
+        before = _arguments.cells_before(taps, origins[axis], flip)
+        padding[axis] = before, taps - 1 - before
+    mode = _arguments.padding_mode(mode)
+    error = ValueError if kernel.dtype.kind == "c" else TypeError  # As SciPy has it.
+    fill = _arguments.constant(cval, x.dtype, error)
     is_complex = "c" in (x.dtype.kind, kernel.dtype.kind)
     dtype = _arguments.result_dtype(output, x.dtype, is_complex)
-    precision = one_of("precision", options.precision, get_args(Precision))
-    omit_nan = _arguments.omits_nan(options.nan_policy)
+    omit_nan = _arguments.omits_nan(nan_policy)
     if omit_nan and (is_complex or not (on_host(kernel) >= 0).all()):
         raise ValueError("nan_policy='omit' needs real input, and weights that are not negative")
-    if type(x) is Probe:
-        return Correlation(border, dtype)
+    return Correlation(
+        filters.Border(padding, mode, fill if mode == "zeros" else 0),
+        dtype,
+        one_of("precision", precision, get_args(Precision)),
+        omit_nan and (not is_whole(x.dtype) or (mode == "zeros" and fill != fill)),
+    )
 
+
+def _run(
+    along: Along, flip: bool, input: Any, weights: Any, output: Any, options: tuple[Any, ...]
+) -> Any:
+    x: Any = input if type(input) is Probe else as_array("input", input)
+    kernel = as_array("weights", weights)
+    small = type(x) is np.ndarray and type(kernel) is np.ndarray and x.size <= _MAX_STENCIL_CELLS
+    if small and (out := _as_stencil(along, flip, x, kernel, output, options)) is not None:
+        return out
+    call = _checked(along, flip, x, kernel, output, options)
+    if type(x) is Probe:
+        return call
+
+    kernel = kernel.reshape([sum(sides) + 1 for sides in call.border.padding])
     with device_of(x):
-        kernel = filters.flipped(kernel) if options.flip else filters.conjugated(kernel)
-        out, fresh = _arguments.output_array(output, x, dtype), _arguments.is_dtype(output)
+        kernel = filters.flipped(kernel) if flip else filters.conjugated(kernel)
+        out, fresh = _arguments.output_array(output, x, call.dtype), _arguments.is_dtype(output)
         try:
-            if omit_nan and (x.dtype.kind not in "biu" or border.fill != border.fill):
-                _around_missing_cells(x, kernel, border, out, precision)
+            if call.omit_nan:
+                _around_missing_cells(x, kernel, call, out, fresh)
             else:
-                filters.correlate(x, kernel, border, out, precision, skip, fresh=fresh)
+                skip = along is _along_axes
+                filters.correlate(x, kernel, call.border, out, call.precision, skip, fresh=fresh)
         except filters.DoesNotFit as error:
             raise _arguments.with_cure(error) from None
     return output if isinstance(output, np.ndarray) else out
 
 
-def _border(x: Any, kernel: Any, origins: dict[int, Any], options: _Options) -> filters.Border:
-    padding = []
-    for axis, taps in enumerate(kernel.shape):
-        before = _arguments.cells_before(taps, origins.get(axis, 0), options.flip)
-        padding.append((before, taps - 1 - before))
-    mode = _arguments.padding_mode(options.mode)
-    error = ValueError if kernel.dtype.kind == "c" else TypeError  # As SciPy has it.
-    fill = _arguments.constant(options.cval, x.dtype, error)
-    return filters.Border(padding, mode, fill if mode == "zeros" else 0)
+def _as_stencil(
+    along: Along, flip: bool, x: Array, kernel: Array, output: Any, options: tuple[Any, ...]
+) -> Array | None:
+    """The result of a small call on the host, or None if that is left to the general path."""
+    given = type(output) is np.ndarray
+    if explaining() or not (given or _arguments.is_dtype(output)):
+        return None
+    wanted = output.dtype if given else output
+    arrays = x.shape, x.dtype, kernel.shape, kernel.dtype, wanted
+    key = along, flip, arrays, os.environ.get("GPUCONV_DEVICE"), key_of(options)
+    try:
+        stencil = _stencils[key]
+    except KeyError:
+        usable = x.dtype.kind in "biuf" and kernel.dtype.kind in "biuf" and kernel.itemsize <= 8
+        stencil = _stencil(x, _checked(along, flip, x, kernel, output, options)) if usable else None
+        caches.charge(caches.ENTRY_BYTES)
+        _stencils[key] = stencil
+    if stencil is None:
+        return None
+    weights = kernel.ravel()
+    if stencil.dtype.kind != "f" and max(map(abs, weights.tolist())) > _MAX_EXACT_FACTOR:
+        return None
+    out = (
+        _arguments.output_array(output, x, stencil.dtype)
+        if given
+        else np.empty(x.shape, stencil.dtype)
+    )
+    return out if stencil.run(x, weights[::-1] if flip else weights, out) else None
+
+
+def _stencil(x: Array, call: Correlation) -> _Stencil | None:
+    (padding, mode, fill, _), dtype = call.border, call.dtype
+    narrow = all(each.kind in "iu" and each.itemsize <= 2 for each in (x.dtype, dtype))
+    if not (dtype.kind == "f" or (narrow and abs(fill) <= _MAX_EXACT_FACTOR)):
+        return None
+    if call.omit_nan or call.precision == "reproducible" or request({}).device == "cuda":
+        return None
+    if not stencils.suits(x.shape, tuple(sum(sides) + 1 for sides in padding)):
+        return None
+    return _Stencil(stencils.prepare(x.shape, tuple(padding), mode, fill.real, dtype), dtype)
 
 
 @np.errstate(all="ignore")
-def _around_missing_cells(
-    x: Any, kernel: Any, border: filters.Border, out: Any, precision: Precision
-) -> None:
+def _around_missing_cells(x: Any, kernel: Any, call: Correlation, out: Any, fresh: bool) -> None:
     """The sums of the valid cells, over the share of the weight that lies on them."""
-    xp, missing_fill = module_of(x), border.fill != border.fill
-    valid = x == x
-    exact: Precision = "full" if precision == "fast" else precision  # An FFT leaves noise in holes.
-    sums, weight = xp.empty(x.shape, FLOAT64), xp.empty(x.shape, FLOAT64)
-    fills = (0, 0) if missing_fill else (border.fill, int(border.mode == "zeros"))
-    values = xp.where(valid, x, x.dtype.type(0))
-    for cells, fill, target in zip((values, valid), fills, (sums, weight), strict=True):
-        filters.correlate(cells, kernel, border._replace(fill=fill), target, exact, skip=True)
-    sums /= weight
+    xp, (_, mode, cval, _) = module_of(x), call.border
+    fills = (0, 0) if cval != cval else (cval, int(mode == "zeros"))
+    # An FFT would leave noise where there is no weight.
+    precision: Precision = "full" if call.precision == "fast" else call.precision
     total = on_host(kernel).sum(dtype=FLOAT64).reshape([1] * x.ndim)
-    filters.correlate(sums, total, filters.Border([(0, 0)] * x.ndim), out, exact)
+    unpadded = filters.Border([(0, 0)] * x.ndim)
+    if explaining():
+        return filters.correlate(x, kernel, call.border, out, precision)
+    result = out if fresh or not is_whole(out.dtype) else xp.empty_like(out)
+    for cells, border, target in parts(x, call.border, result, temporaries=4):
+        valid = cells == cells
+        sums, weight = xp.empty(target.shape, FLOAT64), xp.empty(target.shape, FLOAT64)
+        values = xp.where(valid, cells, cells.dtype.type(0))
+        for source, fill, into in zip((values, valid), fills, (sums, weight), strict=True):
+            filters.correlate(
+                source, kernel, border._replace(fill=fill), into, precision, skip=True
+            )
+        sums /= weight
+        filters.correlate(sums, total, unpadded, target, precision, fresh=True)
+    if result is not out:
+        out[...] = result

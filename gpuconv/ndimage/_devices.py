@@ -10,12 +10,12 @@ from gpuconv._api.dispatch import request
 from gpuconv._core.chain import arithmetic
 from gpuconv._core.chain.arithmetic import Cells, TypedFilter
 from gpuconv._core.dtypes import Array, DType, native, real_dtype
-from gpuconv._core.overlap import same_file
 from gpuconv._core.passes import Filter, Footprint
 from gpuconv._core.problem import Shape
 from gpuconv._cpu import chain
 from gpuconv._cpu.runtime.threads import worthwhile
 from gpuconv._cuda import model, runtime
+from gpuconv._filters.devices import overlaps
 
 from . import _cupy
 
@@ -141,7 +141,7 @@ def _by_parts(job: Job, x: Any, backend: Backend, xp: Any) -> Step:
         first, second = map(real, parts)
 
         def step(x: Any, out: Any, fresh: bool) -> None:
-            x = x if fresh or not _overlap(xp, x, out) else x.copy()
+            x = x if fresh or not overlaps(x, out) else x.copy()
             first(x.real, out.real, True)
             second(x.imag, out.imag, True)
 
@@ -175,10 +175,6 @@ def _by_range(backend: Backend, dtype: DType, shape: Shape, strides: Shape, filt
     return lambda x, out, fresh: steps(arithmetic.measured(x))(x, out, fresh)
 
 
-def _overlap(xp: Any, x: Any, out: Any) -> bool:
-    return bool(xp.may_share_memory(x, out) or same_file(x, out))
-
-
 def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     typed = arithmetic.typed_filter(filter, cells)
     run, branches, checked = (
@@ -188,7 +184,7 @@ def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     )
 
     def step(x: Array, out: Array, fresh: bool) -> None:
-        if fresh or not (checked or _overlap(np, x, out)):
+        if fresh or not (checked or overlaps(x, out)):
             return run((x,) * branches, out)
         is_input = x.__array_interface__ == out.__array_interface__
         if is_input and not checked and (in_place := chain.plan_in_place(typed, shape, strides)):

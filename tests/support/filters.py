@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.adapters import SEEDS
+from tests.support.adapters import SEEDS, seeded
 
 MODES = ["reflect", "constant", "nearest", "mirror", "wrap", "grid-wrap", "grid-constant"]
 GAUSSIANS = [
@@ -43,6 +44,11 @@ def noise(shape, dtype, seed=0):
 
 def ball(radius, rank=2):
     return ((np.indices([2 * radius + 1] * rank) - radius) ** 2).sum(0) <= radius**2
+
+
+def for_all(examples, *strategies):
+    """Run the decorated check at once, on so many seeded examples."""
+    return lambda check: seeded(examples)(given(*strategies)(check))()
 
 
 @st.composite

@@ -4,6 +4,7 @@ The range shows where a narrow dtype is exact, and whether the result needs chec
 """
 
 from collections.abc import Sequence
+from functools import cache
 from math import inf, isfinite, isnan, trunc
 from typing import Any, Literal, NamedTuple
 
@@ -78,6 +79,7 @@ class TypedFilter(NamedTuple):
         return PYTHON_INT in (*dtypes, self.combined.dtype)
 
 
+@cache
 def limits(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 

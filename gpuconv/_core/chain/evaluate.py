@@ -1,16 +1,15 @@
 """The operations that take one block from the input to the result."""
 
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 from ..dtypes import DType, is_whole
-from ..geometry import as_slice
 from ..partition import Block, box, slices
 from ..passes import Pass, slack
 from ..problem import Shape
 from .arithmetic import Cells, TypedFilter, TypedPass, limits
-from .stages import Stage, is_product, modes, padding, stages
+from .borders import border, fill
+from .stages import Stage, is_product, modes, stages
 from .tape import Tape
 from .windows import slide
 
@@ -118,45 +117,25 @@ def _padded_copy(
     branch, extents = filter.branches[number], tuple(map(len, stage.positions))
     buffer = tape.spare(prod(extents), stage.passes[0].dtype, source and source.buffer)
     copy = Result(buffer, extents, tape.steps(extents))
-    cells, by_axis = tape.view(*copy), modes(branch)
+    by_axis = modes(branch)
     along = enumerate(zip(stage.positions, held, shape, strict=True))
-    plans = [padding(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
-    for loads in product(*(plan.loads for plan in plans)):
-        target, index = map(slices, zip(*loads, strict=True))
+    borders = [border(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
+    reads = branch.reads if source is None else "cells"
+    windows = [step.window for step in stage.passes]
+    cvals = {axis: _blank(window.cval, reads) for window in windows for axis in window.padding}
+
+    def load(target: Any, index: tuple[slice, ...]) -> None:
         if source is None:
-            tape.load(cells[target], number, index)
+            tape.load(target, number, index)
         else:
-            tape.copy(cells[target], tape.view(*source)[index])
+            tape.copy(target, tape.view(*source)[index])
 
-    # Each axis pads the cells that the axes before it have filled, corners included.
-    filled = [slice(*_extent(plan.loads)) for plan in plans]
-    cvals = {axis: step.window.cval for step in stage.passes for axis in step.window.padding}
-    blanks = []
-    for axis, plan in enumerate(plans):
-        for side, echoed in plan.echoes:
-            filled[axis] = as_slice(side)
-            target_cells = cells[tuple(filled)]
-            if isinstance(echoed, range):
-                filled[axis] = as_slice(echoed)
-                tape.copy(target_cells, cells[tuple(filled)])
-            else:
-                filled[axis] = slice(None)
-                tape.take(target_cells, cells[tuple(filled)], echoed, axis)
-        if not plan.blanks:
-            filled[axis] = slice(None)
-        blanks += [(cells[(*[slice(None)] * axis, as_slice(side))], axis) for side in plan.blanks]
-
-    for blank, axis in blanks:
-        tape.copy(blank, _blank(cvals[axis], branch.reads if source is None else "cells"))
-    if source is None and branch.reads == "values":
+    fill(tape, tape.view(*copy), borders, cvals, load)
+    if reads == "values":
         tape.zero_nans(buffer)
-    elif source is None and branch.reads == "validity":
+    elif reads == "validity":
         tape.apply("equal", buffer, buffer, out=buffer)
     return copy
-
-
-def _extent(loads: list[tuple[range, range]]) -> tuple[int, int]:
-    return min(target.start for target, _ in loads), max(target.stop for target, _ in loads)
 
 
 def _blank(cval: float, reads: str) -> float:
@@ -204,11 +183,10 @@ def _add_slack(tape: Tape, sums: Any, taps: int, cells: Cells) -> None:
     relative, least, most = slack(taps)
     allowance = tape.spare(len(sums), sums.dtype, sums)
     if max(-cells.low, cells.high) * relative <= least:
-        tape.apply("copysign", least, sums, out=allowance)
+        tape.apply("clip", sums, -least, least, out=allowance)  # Sooner than `copysign`.
     else:
         tape.apply("absolute", sums, out=allowance)
         tape.apply("multiply", allowance, relative, out=allowance)
-        tape.apply("maximum", allowance, least, out=allowance)
-        tape.apply("minimum", allowance, most, out=allowance)
+        tape.apply("clip", allowance, least, most, out=allowance)
         tape.apply("copysign", allowance, sums, out=allowance)
     tape.apply("add", sums, allowance, out=sums)

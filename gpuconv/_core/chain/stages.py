@@ -1,13 +1,9 @@
 """Which cells each pass of a branch reads for one block, and which passes share a padded copy."""
 
-from collections.abc import Iterator
-from itertools import pairwise
 from math import log2, prod
 from typing import NamedTuple
 
-import numpy as np
-
-from ..geometry import PaddingMode, sources
+from ..geometry import PaddingMode
 from ..partition import Block
 from ..passes import Footprint, Pass
 from ..problem import Shape
@@ -118,52 +114,3 @@ def _may_share(step: TypedPass, later: Stage) -> bool:
     return isinstance(window, Pass) and (
         cvals == {0} or (len(cvals) == 1 and unchanged and same_dtype)
     )
-
-
-class Padding(NamedTuple):
-    """How to fill one axis of a stage's copy. The ranges count from the start of each array."""
-
-    loads: list[tuple[range, range]]
-    """Cells of the copy, and of the source. A single cell is repeated."""
-    echoes: list[tuple[range, "range | np.ndarray"]]
-    """Cells of the copy, and those of it that they repeat."""
-    blanks: list[range]
-
-
-def padding(positions: range, held: range, size: int, mode: PaddingMode) -> Padding:
-    """Fill `positions` from a source that holds the cells `held` of an axis of this size."""
-    real = range(max(positions.start, held.start), min(positions.stop, held.stop))
-    plan = Padding([(_from(real, positions), _from(real, held))], [], [])
-    for side in filter(
-        None, (range(positions.start, real.start), range(real.stop, positions.stop))
-    ):
-        target = _from(side, positions)
-        if mode == "zeros":
-            plan.blanks.append(target)
-            continue
-        cells = sources(side, size, mode)
-        runs = _runs(cells)
-        if real.start <= cells.min() and cells.max() < real.stop:
-            _, first = next(runs)
-            one_run = next(runs, None) is None
-            plan.echoes.append(
-                (target, _from(first, positions) if one_run else cells - positions.start)
-            )
-        else:
-            plan.loads.extend((target[part], _from(run, held)) for part, run in runs)
-    return plan
-
-
-def _from(cells: range, origin: range) -> range:
-    return range(cells.start - origin.start, cells.stop - origin.start, cells.step)
-
-
-def _runs(cells: np.ndarray) -> Iterator[tuple[slice, range]]:
-    """Cut indices into evenly spaced runs."""
-    steps = np.diff(cells)
-    turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
-    for start, stop in pairwise([0, *turns.tolist(), len(cells)]):
-        if start < stop:
-            first, last = int(cells[start]), int(cells[stop - 1])
-            step = (last - first) // max(1, stop - start - 1) or 1
-            yield slice(start, stop), range(first, last + step, step)

@@ -1,6 +1,6 @@
 """A weighted sum along one axis, as products of a few outputs at a time with a banded matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -9,7 +9,8 @@ from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
 
 Product = tuple[Array, Array, Array]
-"""The two operands of `np.matmul`, and its output."""
+"""The two operands of a product, and its output."""
+Matmul = Callable[[Array, Array, Array], object]
 
 _FEW_LINES = 16
 """With fewer, lines along the last axis are cut into pieces to make the rows of a matrix."""
@@ -22,7 +23,7 @@ def products(source: Array, weights: tuple[float, ...], out: Array) -> list[Prod
     lines, size, inner = out.shape
     taps = len(weights)
     # The zeros of the band are wasted work, and a small matrix is a slow one (measured on Zen 5).
-    width = 8 if taps < 48 else 16
+    width = 16 if taps > 40 or (inner == 1 and out.itemsize == 4) else 8
     if inner == 1 and lines < _FEW_LINES and size > 4 * (taps + width):
         piece = -(-(taps + width) // width) * width
         whole = size // piece * piece
@@ -103,9 +104,10 @@ class GuardedProducts:
         out: Array,
         rounded_to: DType,
         peak: Peak | None,
+        matmul: Matmul,
     ) -> None:
         self._source, self._weights, self._out = source, weights, out
-        self._cells = source.reshape(-1)
+        self._cells, self._matmul = source.reshape(-1), matmul
         self._products = products(source, weights, out)
         self._gain = 2 * sum(map(abs, weights))
         self._limit = float(min(np.finfo(out.dtype).max, np.finfo(rounded_to).max))
@@ -115,7 +117,7 @@ class GuardedProducts:
     def __call__(self) -> None:
         peak = self.peak
         if not (self._inherits and peak.bound * self._gain < self._limit):
-            peak.bound = _largest(self._cells)
+            peak.bound = largest(self._cells)
         peak.bound *= self._gain
         if peak.bound < self._limit:
             self._multiply()
@@ -124,12 +126,12 @@ class GuardedProducts:
 
     def _multiply(self) -> None:
         for left, right, out in self._products:
-            np.matmul(left, right, out)
+            self._matmul(left, right, out)
 
     def _around_holes(self) -> None:
         holes = np.isnan(self._source)
         np.copyto(self._source, 0, where=holes)
-        if _largest(self._cells) * self._gain < np.finfo(self._out.dtype).max:
+        if largest(self._cells) * self._gain < np.finfo(self._out.dtype).max:
             self._multiply()
         else:
             _tap_by_tap(self._source, self._weights, self._out)
@@ -140,7 +142,7 @@ class GuardedProducts:
         np.copyto(self._out, np.nan, where=holes)
 
 
-def _largest(cells: Array) -> float:
+def largest(cells: Array) -> float:
     """The greatest magnitude, or NaN. These two reductions start five times sooner than `max`."""
     most: float = cells.item(cells.argmax())
     return max(most, -cells.item(cells.argmin())) if most == most else most

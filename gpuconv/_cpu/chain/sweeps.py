@@ -20,9 +20,10 @@ from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, box, slices
 from gpuconv._core.problem import Shape
 
-from ..runtime.scratch import Scratch, borrow, give_back
+from ..runtime import blas
+from ..runtime.scratch import Scratch
 from ..runtime.threads import Grid, run_blocks, worthwhile
-from .program import SHORT_AXIS, Program
+from .program import SHORT_AXIS, Program, briefly
 
 # Measured on Zen 5, with 1 MiB of level-2 cache a core.
 _SECONDS_PER_BYTE = 0.014e-9
@@ -218,9 +219,13 @@ Bind = Callable[[Scratch], Program]
 def _sweep(
     filter: TypedFilter, shape: Shape, order: Shape, reach: list[int], cost: _Cost
 ) -> Callable[[Sequence[Array], Array], None]:
+    if cost.extents == shape and cost.seconds < _BRIEF_SECONDS:
+        whole = partial(Program, filter, box(shape), shape, order, cost.slot_bytes, np.matmul)
+        return briefly(whole, _MAX_SLOTS * cost.slot_bytes)
+
     @cache
     def binder(block: Block) -> Bind:
-        return partial(_program, filter, block, shape, order)
+        return partial(Program, filter, block, shape, order, cost.slot_bytes, blas.matmul)
 
     def place(outputs: Block) -> tuple[Bind, tuple[slice, ...], tuple[slice, ...]]:
         """Blocks that meet no padding along an axis share the program of the first such block."""
@@ -233,6 +238,7 @@ def _sweep(
 
     blocks = Grid(shape, cost.extents, place)
     threads = worthwhile(cost.seconds)
+    uses_blas = any(is_product(step) for branch in filter.branches for step in branch.passes)
 
     def run(sources: Sequence[Array], out: Array) -> None:
         def work(
@@ -241,27 +247,6 @@ def _sweep(
             bind, shift, outputs = block
             scratch.bound(bind).run([source[shift] for source in sources], out[outputs])
 
-        run_blocks(work, blocks, threads, _MAX_SLOTS * cost.slot_bytes)
+        run_blocks(work, blocks, threads, _MAX_SLOTS * cost.slot_bytes, uses_blas)
 
-    bind = binder(box(shape))
-
-    @np.errstate(all="ignore")
-    def run_briefly(sources: Sequence[Array], out: Array) -> None:
-        scratch = borrow()
-        scratch.bound(bind).run(sources, out)
-        give_back(scratch)
-
-    overhead = _cost(filter, shape, order, (1,) * len(shape)).seconds / prod(shape)
-    return run_briefly if len(blocks) == 1 and cost.seconds - overhead < _BRIEF_SECONDS else run
-
-
-def _program(
-    filter: TypedFilter, block: Block, shape: Shape, order: Shape, scratch: Scratch
-) -> Program:
-    cells, itemsize = prod(map(len, block)), filter.combined.dtype.itemsize
-    slot_bytes = cells * max(itemsize, filter.branches[0].source.dtype.itemsize)
-    for branch in filter.branches:
-        for stage in stages(branch, block, shape, order):
-            itemsize = max(step.dtype.itemsize for step in stage.passes)
-            slot_bytes = max(slot_bytes, prod(map(len, stage.positions)) * itemsize)
-    return Program(filter, block, shape, order, slot_bytes, scratch)
+    return run

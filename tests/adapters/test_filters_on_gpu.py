@@ -1,0 +1,91 @@
+"""The named `ndimage` filters on CuPy arrays, and on host arrays that are sent to a GPU."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gpuconv
+from gpuconv import ndimage
+from gpuconv._core.chain.arithmetic import cells_of, typed_filter
+from gpuconv._core.chain.evaluate import Misfit
+from gpuconv.ndimage import _cupy
+from gpuconv.ndimage._probe import described
+from tests.simulator import simulated_gpu
+from tests.support.adapters import assert_same, from_gpu, to_gpu
+from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
+from tests.support.filters import LINEAR, MORPHOLOGY, ball, calls, for_all, noise
+
+_HOLES = np.where(noise((9, 11), "?", 1), noise((9, 11), "f4"), np.float32("nan"))
+_CALLS = {
+    "float32": ("gaussian_filter", noise((9, 11), "f4"), {"sigma": 1}),
+    "truncated": ("gaussian_filter", noise((9, 11), "u2"), {"sigma": 1, "mode": "constant"}),
+    "complex": ("gaussian_gradient_magnitude", noise((9, 11), "c8"), {"sigma": 1}),
+    "omit": ("gaussian_filter", _HOLES, {"sigma": 1, "nan_policy": "omit"}),
+    "top-hat": ("white_tophat", noise((9, 11), "u2"), {"footprint": ball(2)}),
+    "beyond float64": ("uniform_filter", noise((9, 11), "i8") + 2**62, {}),
+    "given weights": ("convolve", _HOLES, {"weights": ball(1), "nan_policy": "omit"}),
+}
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize("case", _CALLS)
+def test_cupy_arrays_give_the_cpus_result(device, case):
+    name, x, options = _CALLS[case]
+    expected = getattr(ndimage, name)(x, **options)
+    actual = from_gpu(getattr(ndimage, name)(to_gpu(x), **options))
+    if x.dtype.kind in "iu":
+        assert_same(actual, expected)
+    else:
+        assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
+
+
+@on(SIMULATOR, GPU)
+def test_a_pass_at_a_time_gives_the_reproducible_bits(device):
+    """The path for whatever the fused kernels refuse."""
+
+    @for_all(60, calls(LINEAR + MORPHOLOGY, ["u1", "i2", "f4", "f8"], longest=6))
+    def check(call):
+        x = call.x.astype(call.x.dtype.newbyteorder("="))
+        function, options = (
+            getattr(ndimage, call.name),
+            call.options | {"precision": "reproducible"},
+        )
+        typed = typed_filter(described(function, x.shape, x.dtype, **options), cells_of(x.dtype))
+        cells = to_gpu(x)
+        try:
+            expected = function(x, **options)
+        except OverflowError:
+            with pytest.raises(Misfit):
+                _cupy.run(typed, cells, cells)
+            expected = x
+        else:
+            _cupy.run(typed, cells, cells)
+        assert_same(from_gpu(cells), expected)
+
+
+@on(SLOW_SIMULATOR, GPU)
+def test_a_cupy_output_may_be_the_input_and_survives_an_overflow(device):
+    x = noise((9, 11), "u2")
+    cells, footprint = to_gpu(x), to_gpu(ball(2))
+    with pytest.raises(OverflowError, match="output=float"):
+        ndimage.sobel(cells, output=cells)
+    assert ndimage.white_tophat(cells, footprint=footprint, output=cells) is cells
+    assert_same(from_gpu(cells), ndimage.white_tophat(x, footprint=ball(2)))
+    with pytest.raises(TypeError, match="both"):
+        ndimage.sobel(cells, output=np.empty(x.shape))
+
+
+def test_the_environment_chooses_the_device(monkeypatch):
+    x = noise((9, 11), "u2")
+    expected = ndimage.white_tophat(x, footprint=ball(2))
+    with simulated_gpu() as gpu:
+        assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cpu"
+        monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
+        assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cuda"
+        assert_same(ndimage.white_tophat(x, footprint=ball(2)), expected)
+        assert (gpu.uploads, gpu.downloads) == (1, 1)
+
+        monkeypatch.setenv("GPUCONV_DEVICE", "cpu")
+        launches = len(gpu.launches)
+        assert_same(from_gpu(ndimage.white_tophat(to_gpu(x), footprint=ball(2))), expected)
+        assert len(gpu.launches) == launches
