@@ -5,6 +5,7 @@ keeps the array's shape. Along an axis, cell ``i`` reads the positions ``i - bef
 each pass extends *its own* input by its mode. Everything here is real.
 """
 
+from collections.abc import Iterable
 from math import sqrt
 from typing import Literal, NamedTuple
 
@@ -119,6 +120,28 @@ class Filter(NamedTuple):
     whole chain without rounding to any `dtype`, and divide once. No valid cell gives NaN."""
     precision: Precision = "full"
     """Under ``"reproducible"`` a sum takes its taps in order, and rounds every product."""
+
+
+class Halo(NamedTuple):
+    """Along one axis of an array that is filtered in parts."""
+
+    cells: int
+    """No result depends on a cell further away than this, on either side."""
+    modes: frozenset[PaddingMode]
+
+
+def halos(branches: Iterable[Iterable[Pass | Footprint]], rank: int) -> list[Halo]:
+    """A window that reads beyond an end may read as far on its other side, so halos are even."""
+    found = [Halo(0, frozenset())] * rank
+    for chain in branches:
+        reach = [0] * rank
+        for window in chain:
+            for axis, sides in window.padding.items():
+                if any(sides):
+                    reach[axis] += max(sides)
+                    cells, modes = found[axis]
+                    found[axis] = Halo(max(cells, reach[axis]), modes | {window.mode})
+    return found
 
 
 def slack(taps: int) -> tuple[float, float, float]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from gpuconv._api.arguments import one_of
+from gpuconv._api.arrays import hand_back
 from gpuconv._core import caches
 from gpuconv._core.chain.evaluate import Misfit
 from gpuconv._core.dtypes import DType, native, real_dtype, sum_dtype
@@ -81,6 +82,8 @@ def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
         step(x, out, fresh)
     except Misfit as error:
         raise _arguments.with_cure(error) from None
+    if where is not None:
+        hand_back(input, output)
     return output if isinstance(output, np.ndarray) else out
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import one_of
+from gpuconv._api.arrays import hand_back
 from gpuconv._api.dispatch import request
 from gpuconv._core import caches
 from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
@@ -264,6 +265,7 @@ def _run(
                 filters.correlate(x, kernel, call.border, out, call.precision, skip, fresh=fresh)
         except filters.DoesNotFit as error:
             raise _arguments.with_cure(error) from None
+    hand_back(input, weights, output)
     return output if isinstance(output, np.ndarray) else out
 
 

@@ -5,17 +5,18 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._api.dispatch import request
 from gpuconv._core.chain import arithmetic
 from gpuconv._core.chain.arithmetic import Cells, TypedFilter
 from gpuconv._core.dtypes import Array, DType, native, real_dtype
+from gpuconv._core.overlap import overlaps
 from gpuconv._core.passes import Filter, Footprint
 from gpuconv._core.problem import Shape
 from gpuconv._cpu import chain
 from gpuconv._cpu.runtime.threads import worthwhile
 from gpuconv._cuda import model, runtime
-from gpuconv._filters.devices import overlaps
 
 from . import _cupy
 
@@ -23,6 +24,7 @@ Step = Callable[[Any, Any, bool], None]
 """Takes the input, the output, and whether that is new. If not, it may overlap the input, and a
 result that does not fit must leave it as it was."""
 
+_MAX_TEMPORARY_BYTES = 64 << 20
 _BYTES_PER_TAP = 32
 _BYTES_PER_RUN = 600
 
@@ -113,7 +115,7 @@ def _through_gpu(step: Step, otherwise: Step | None, x: Array, out: Array, fresh
     try:
         result = gpu.empty_like(out)
         step(gpu.upload(x), result, True)
-    except gpu.out_of_memory:
+    except MemoryError:
         if otherwise is None:
             raise
         return otherwise(x, out, fresh)
@@ -184,8 +186,13 @@ def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     )
 
     def step(x: Array, out: Array, fresh: bool) -> None:
-        if fresh or not (checked or overlaps(x, out)):
+        if fresh:
             return run((x,) * branches, out)
+        if not overlaps(x, out):
+            if checked and out.nbytes > _MAX_TEMPORARY_BYTES:  # Find any misfit before writing.
+                run((x,) * branches, as_strided(np.empty(1, out.dtype), shape, [0] * len(shape)))
+            if not checked or out.nbytes > _MAX_TEMPORARY_BYTES:
+                return run((x,) * branches, out)
         is_input = x.__array_interface__ == out.__array_interface__
         if is_input and not checked and (in_place := chain.plan_in_place(typed, shape, strides)):
             return in_place.run((x,) * branches, out)

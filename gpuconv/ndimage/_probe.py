@@ -9,7 +9,7 @@ import numpy as np
 from gpuconv._core.chain.evaluate import Misfit, check_range
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import PaddingMode
-from gpuconv._core.passes import Filter
+from gpuconv._core.passes import Filter, Halo, halos
 from gpuconv._core.problem import Pairs, Shape
 
 from ._arguments import with_cure
@@ -40,16 +40,12 @@ def reach(function: Function, shape: Shape, dtype: Any, /, *args: Any, **kwargs:
     """Check a call, given all its arguments but `input`, and say what its cells depend on."""
     job: Job | Correlation = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
     if isinstance(job, Correlation):
-        chains = [[(dict(enumerate(job.border.padding)), job.border.mode)]]
+        along = [Halo(max(sides), frozenset([job.border.mode])) for sides in job.border.padding]
     else:
-        chains = [[(w.padding, w.mode) for w in branch] for branch in job.parts[0].branches]
+        along = halos(job.parts[0].branches, len(shape))
     padding = []
     modes: list[PaddingMode] = []
-    for axis, size in enumerate(shape):
-        along = [[(pad[axis], mode) for pad, mode in c if any(pad.get(axis, ()))] for c in chains]
-        # What a window reads beyond an end, it may read as far on its other side.
-        far = max(sum(max(sides) for sides, _ in windows) for windows in along)
-        used: set[PaddingMode] = {mode for windows in along for _, mode in windows}
+    for size, (far, used) in zip(shape, along, strict=True):
         if len(used) > 1 and "circular" in used:  # Only the whole axis serves both.
             far, used = size, used - {"circular"}
         padding.append((far, far))

@@ -10,6 +10,7 @@ from gpuconv._core.chain.arithmetic import cells_of, typed_filter
 from gpuconv._core.chain.evaluate import Misfit
 from gpuconv.ndimage import _cupy
 from gpuconv.ndimage._probe import described
+from tests.api.test_real_machines import Foreign
 from tests.simulator import simulated_gpu
 from tests.support.adapters import assert_same, from_gpu, to_gpu
 from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
@@ -77,15 +78,26 @@ def test_a_cupy_output_may_be_the_input_and_survives_an_overflow(device):
 
 def test_the_environment_chooses_the_device(monkeypatch):
     x = noise((9, 11), "u2")
-    expected = ndimage.white_tophat(x, footprint=ball(2))
+    expected = ndimage.grey_opening(x, footprint=ball(2))
     with simulated_gpu() as gpu:
         assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cpu"
         monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
         assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cuda"
-        assert_same(ndimage.white_tophat(x, footprint=ball(2)), expected)
+        assert_same(ndimage.grey_opening(x, footprint=ball(2)), expected)
         assert (gpu.uploads, gpu.downloads) == (1, 1)
 
         monkeypatch.setenv("GPUCONV_DEVICE", "cpu")
         launches = len(gpu.launches)
-        assert_same(from_gpu(ndimage.white_tophat(to_gpu(x), footprint=ball(2))), expected)
+        assert_same(from_gpu(ndimage.grey_opening(to_gpu(x), footprint=ball(2))), expected)
         assert len(gpu.launches) == launches
+
+
+@pytest.mark.parametrize("function", [ndimage.maximum_filter1d, ndimage.correlate1d])
+def test_another_librarys_arrays_are_done_with_when_the_call_returns(function):
+    window = 1 if function is ndimage.maximum_filter1d else [1.0]
+    with simulated_gpu() as gpu:
+        x, out = gpu.cupy.ones(8, "f4"), gpu.cupy.zeros(8, "f4")
+        function(x, window, output=out)
+        assert gpu.unfinished, "CuPy's own arrays need no wait"
+        function(Foreign(x), window, output=out)
+        assert not gpu.unfinished and out.tolist() == [1] * 8

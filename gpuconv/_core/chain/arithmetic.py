@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..dtypes import FLOAT32, FLOAT64, DType, is_whole, sum_dtype
-from ..passes import Chain, Filter, Footprint, Pass
+from ..passes import Chain, Filter, Footprint, Halo, Pass, halos
 
 PYTHON_INT = np.dtype(object)
 """For whole numbers that no other dtype holds. Only NumPy has it."""
@@ -72,6 +72,9 @@ class TypedFilter(NamedTuple):
             return False
         low, high = limits(self.dtype)
         return not low <= self.combined.low <= self.combined.high <= high
+
+    def halos(self, rank: int) -> list[Halo]:
+        return halos([[step.window for step in branch.passes] for branch in self.branches], rank)
 
     @property
     def needs_python_ints(self) -> bool:

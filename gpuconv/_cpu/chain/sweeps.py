@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     seconds: float
     """On one core."""
     run: Callable[[Sequence[Array], Array], None]
-    """Takes the input of each branch, and the output."""
+    """Takes the input of each branch, and the output. It never reads that of a checked filter."""
     sweeps: int = 1
 
 
@@ -100,7 +100,7 @@ def _first_passes_apart(
             rests[number] = Branch(cells, branch.passes[1:])
     rest = filter._replace(branches=tuple(rests))
 
-    if len(rests) == 1 and heads[0].dtype == filter.dtype:
+    if len(rests) == 1 and heads[0].dtype == filter.dtype and not filter.checked:
         head = _plan(heads[0], shape, order, in_place)
         tail = head and _plan(rest, shape, order, in_place=True)
         if head and tail:
@@ -131,16 +131,6 @@ def _first_passes_apart(
 def _through_out(head: Plan, tail: Plan, sources: Sequence[Array], out: Array) -> None:
     head.run(sources, out)
     tail.run([out], out)
-
-
-def _reach(filter: TypedFilter, rank: int) -> list[int]:
-    """Along each axis, a distance from the ends beyond which a block meets no padding."""
-    reach = [0] * rank
-    for axis in range(rank):
-        for branch in filter.branches:
-            sides = [step.window.padding.get(axis, (0, 0)) for step in branch.passes]
-            reach[axis] = max(reach[axis], sum(map(max, sides)))
-    return reach
 
 
 class _Cost(NamedTuple):
@@ -179,7 +169,8 @@ def _one_sweep(
 
     The choice does not depend on the number of cores, and so neither do the result's bits.
     """
-    cost, reach = partial(_cost, filter, shape, order), _reach(filter, len(shape))
+    cost = partial(_cost, filter, shape, order)
+    reach = [halo.cells for halo in filter.halos(len(shape))]
     # In place, a block may not read another's cells.
     cuttable = [axis for axis in order if not (in_place and reach[axis])]
     tried = [cost(shape)]
