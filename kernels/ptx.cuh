@@ -56,6 +56,18 @@ __device__ inline float to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
+// ---- Extremes in which a NaN wins.
+
+__device__ inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // ---- Asynchronous copies from global to shared memory.
 
 // Copies 4, 8 or 16 aligned bytes or, unless `real`, writes zeros. `global` is valid either way.

@@ -1,6 +1,7 @@
 """Where a described filter meets a device."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from gpuconv._core.problem import Shape
 from gpuconv._cpu import chain
 from gpuconv._cpu.runtime.threads import worthwhile
 from gpuconv._cuda import model, runtime
+from gpuconv._plan import chains
 
 from . import _cupy
 
@@ -99,7 +101,7 @@ def prepare(job: Job, x: Any) -> Step:
     if resident:
         return partial(_on_own_gpu, on_gpu)
     forced = request({}).device == "cuda"
-    return partial(_through_gpu, on_gpu, None if forced else _by_parts(job, x, _on_cpu, np))
+    return partial(_through_gpu, on_gpu, _by_parts(job, x, partial(_in_blocks, forced), np))
 
 
 def _on_own_gpu(step: Step, x: Any, out: Any, fresh: bool) -> None:
@@ -109,17 +111,17 @@ def _on_own_gpu(step: Step, x: Any, out: Any, fresh: bool) -> None:
         step(x, out, fresh)
 
 
-def _through_gpu(step: Step, otherwise: Step | None, x: Array, out: Array, fresh: bool) -> None:
+def _through_gpu(step: Step, in_blocks: Step, x: Array, out: Array, fresh: bool) -> None:
     """One upload and one download, however many passes there are."""
     gpu = runtime.require()
-    try:
-        result = gpu.empty_like(out)
-        step(gpu.upload(x), result, True)
-    except MemoryError:
-        if otherwise is None:
-            raise
-        return otherwise(x, out, fresh)
-    gpu.download(result, out)
+
+    def whole() -> None:
+        step(gpu.upload(x), result := gpu.empty_like(out), True)
+        gpu.download(result, out)
+
+    with suppress(MemoryError):
+        return whole()
+    return in_blocks(x, out, fresh)
 
 
 def _through_host(step: Step, x: Any, out: Any, fresh: bool) -> None:
@@ -206,4 +208,24 @@ def _on_gpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     typed: TypedFilter = arithmetic.typed_filter(filter, cells)
     if typed.needs_python_ints:
         return partial(_through_host, _on_cpu(filter, cells, shape, strides))
-    return lambda x, out, fresh: _cupy.run(typed, x, out)
+    return chains.resident(runtime.require(), typed, partial(_cupy.run, typed))
+
+
+def _in_blocks(forced: bool, filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+    """For a host array that is too large for the GPU. The CPU has the last word on an overflow."""
+
+    def fill(x: Any, out: Any) -> None:
+        _on_gpu(filter, cells, x.shape, x.strides)(x, out, True)
+
+    def step(x: Array, out: Array, fresh: bool) -> None:
+        typed = arithmetic.typed_filter(filter, cells)
+        result = np.empty_like(out) if not fresh and (typed.checked or overlaps(x, out)) else out
+        failures = (OverflowError,) if forced else (OverflowError, MemoryError)
+        try:
+            chains.in_blocks(runtime.require(), typed, fill, x, result)
+        except failures:
+            _on_cpu(filter, cells, shape, strides)(x, result, True)
+        if result is not out:
+            out[...] = result
+
+    return step

@@ -29,6 +29,9 @@ inline void mma_float16(float (&sum)[4], const unsigned (&a)[4], const unsigned 
 inline unsigned short to_bfloat16(float value) { return simulator::to_bfloat16(value); }
 inline float to_tf32(float value) { return simulator::to_tf32(value); }
 
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
+
 template <int BYTES>
 void copy_async(void* shared, const void* global, bool real) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);

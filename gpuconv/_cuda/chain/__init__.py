@@ -1,0 +1,9 @@
+"""Running a `passes.Filter` on a GPU, in as few sweeps through memory as pays.
+
+`sweeps` cuts a filter into launches. `separable` and `footprint` describe one launch of their
+kernels, and `strips` holds what those two share.
+"""
+
+from .sweeps import record
+
+__all__ = ["record"]

@@ -1,0 +1,390 @@
+"""The named filters' own kernels, against SciPy and the CPU."""
+
+import re
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import scipy.ndimage
+
+from gpuconv import ndimage
+from gpuconv._core.chain.arithmetic import cells_of, typed_filter
+from gpuconv._cuda import runtime
+from gpuconv._cuda.model import REFERENCE_CARDS
+from gpuconv._cuda.runtime import compiler
+from gpuconv._cuda.runtime.tensor import Tensor
+from gpuconv._plan import chains
+from gpuconv.ndimage import _cupy
+from gpuconv.ndimage._probe import described
+from tests.simulator import replacing, simulated_gpu
+from tests.support.devices import GPU, SIMULATOR, SLOW_GPU, SLOW_SIMULATOR, on, on_each_device
+
+
+class Case(NamedTuple):
+    function: str
+    shape: tuple
+    dtype: str
+    options: dict
+    launches: int = 1
+    """On an H100. With 0 the kernels must leave it to the array functions."""
+    order: str = "C"
+    holes: bool = False
+
+    def data(self, shape=None):
+        rng, dtype, shape = np.random.default_rng(0), np.dtype(self.dtype), shape or self.shape
+        if dtype.kind == "b":
+            return rng.random(shape) < 0.8
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            x = rng.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+            # Sums over a flat region are whole, or nearly.
+            x[..., : shape[-1] // 2] = np.resize(x.flat[:16].repeat(9), shape[-1] // 2)
+        else:
+            x = (100 + rng.standard_normal(shape)).astype(dtype)
+        if self.holes:
+            x[rng.random(shape) < 0.01] = np.nan
+            x[:9, ..., 20:40] = np.nan
+        return np.asarray(x, order=self.order)
+
+    def __call__(self, x, module=ndimage, **more):
+        return getattr(module, self.function)(x, **self.options, **more)
+
+    def program(self, card, shape=None):
+        shape, dtype = shape or self.shape, np.dtype(self.dtype)
+        filter = described(getattr(ndimage, self.function), shape, dtype, **self.options)
+        x, out = Tensor.dense(0, shape, dtype), Tensor.dense(1, shape, filter.dtype)
+        return chains.program(card, typed_filter(filter, cells_of(dtype)), x, out)
+
+
+def ball(radius, rank):
+    return ((np.indices([2 * radius + 1] * rank) - radius) ** 2).sum(0) <= radius**2
+
+
+IMAGE, VOLUME = (37, 301), (23, 19, 45)
+MIXED = ("wrap", "constant", "mirror")
+RAGGED = np.random.default_rng(1).random((5, 4)) < 0.5
+OMIT, SAME_BITS = {"nan_policy": "omit"}, {"precision": "reproducible"}
+
+CASES = {
+    "gaussian": Case("gaussian_filter", IMAGE, "f4", {"sigma": 2}),
+    "gaussian_u16": Case(
+        "gaussian_filter", VOLUME, "u2", {"sigma": 0.8, "mode": MIXED, "cval": 7.5}
+    ),
+    "gaussian_i16": Case("gaussian_filter", IMAGE, "i2", {"sigma": (1, 0.6), "mode": "nearest"}),
+    "gaussian_i32": Case("gaussian_filter1d", IMAGE, "i4", {"sigma": 1, "axis": 0, "mode": "wrap"}),
+    "gaussian_wide": Case("gaussian_filter", (9, 21, 40), "f4", {"sigma": 5, "mode": "mirror"}, 2),
+    "gaussian_colour": Case("gaussian_filter", (21, 70, 3), "u1", {"sigma": (1, 1.5, 0)}),
+    "gaussian_bands": Case("gaussian_filter", (9, 11, 37), "f8", {"sigma": 0.7, "axes": (0, 1)}),
+    "gaussian_batch": Case("gaussian_filter", (3, 9, 2, 11), "f4", {"sigma": 1, "axes": (1, 3)}),
+    "gaussian_line": Case("gaussian_filter", (1001,), "f4", {"sigma": 3, "mode": "constant"}),
+    "gaussian_x_first": Case("gaussian_filter", VOLUME, "u1", {"sigma": 0.5, "axes": (2, 0, 1)}),
+    "box_x_between": Case("uniform_filter", VOLUME, "u1", {"size": (2, 3, 4), "axes": (1, 2, 0)}),
+    "gaussian_fortran": Case("gaussian_filter", IMAGE, "f4", {"sigma": 2}, order="F"),
+    "gaussian_same_bits": Case("gaussian_filter", VOLUME, "f4", {"sigma": 0.6, **SAME_BITS}),
+    "gaussian_holes": Case("gaussian_filter", IMAGE, "f4", {"sigma": 0.6}, holes=True),
+    "gaussian_omit": Case(
+        "gaussian_filter",
+        IMAGE,
+        "f4",
+        {"sigma": 0.6, "mode": "constant", "cval": np.nan, **OMIT},
+        holes=True,
+    ),
+    "gaussian_omit_wide": Case(
+        "gaussian_filter", VOLUME, "f4", {"sigma": 3, **OMIT}, 4, holes=True
+    ),
+    "gaussian_too_wide": Case("gaussian_filter1d", (3, 2001), "f4", {"sigma": 200}, 0),
+    "box": Case("uniform_filter", VOLUME, "f4", {"size": (5, 4, 7), "origin": (-2, 1, 3)}),
+    "box_u16": Case(
+        "uniform_filter", IMAGE, "u2", {"size": (21, 19), "mode": "constant", "cval": 9}
+    ),
+    "box_i16": Case("uniform_filter", IMAGE, "i2", {"size": 3, "mode": "mirror"}),
+    "box_u32": Case("uniform_filter", IMAGE, "u4", {"size": 7}),
+    "box_f16": Case("uniform_filter1d", IMAGE, "f2", {"size": 3}),
+    "box_same_bits": Case("uniform_filter", IMAGE, "f4", {"size": 5, **SAME_BITS}),
+    "box_4d": Case("uniform_filter", (4, 5, 6, 7), "f4", {"size": 3}, 2),
+    "maximum": Case("maximum_filter", VOLUME, "u2", {"size": 5}),
+    "maximum_u64": Case("maximum_filter", IMAGE, "u8", {"size": (2, 3), "mode": "wrap"}),
+    "minimum_holes": Case(
+        "minimum_filter", IMAGE, "f4", {"size": (3, 6), "origin": (1, -3)}, holes=True
+    ),
+    "minimum_omit": Case("minimum_filter", IMAGE, "f8", {"size": 3, **OMIT}, holes=True),
+    "sobel": Case("sobel", IMAGE, "f4", {"mode": "constant", "cval": 0.1}),
+    "sobel_u16": Case("sobel", VOLUME, "u2", {"axis": 1, "output": np.int32}),
+    "prewitt_into_integers": Case("prewitt", IMAGE, "f4", {"axis": 0, "output": np.int16}),
+    "laplace": Case("laplace", VOLUME, "f4", {"mode": MIXED, "cval": 3}),
+    "magnitude": Case("gaussian_gradient_magnitude", IMAGE, "f4", {"sigma": 1}),
+    "magnitude_wide": Case("gaussian_gradient_magnitude", (9, 11, 20), "f4", {"sigma": 1.5}, 3),
+    "opening": Case(
+        "grey_opening", IMAGE, "u1", {"size": (4, 6), "mode": "constant", "cval": 99}, 2
+    ),
+    "top_hat": Case("white_tophat", IMAGE, "u2", {"footprint": ball(4, 2)}, 2),
+    "black_top_hat": Case("black_tophat", IMAGE, "f4", {"size": 5}, 2),
+    "top_hat_bool": Case("white_tophat", IMAGE, "?", {"size": 3}, 2),
+    "gradient": Case("morphological_gradient", VOLUME, "u2", {"size": 3}),
+    "morphological_laplace": Case(
+        "morphological_laplace", IMAGE, "u1", {"size": 3, "output": np.int16}
+    ),
+    "morphological_laplace_disk": Case(
+        "morphological_laplace", IMAGE, "f4", {"footprint": ball(1, 2)}, 4
+    ),
+    "ball": Case(
+        "grey_dilation", VOLUME, "f4", {"footprint": ball(2, 3), "mode": "constant", "cval": 101}
+    ),
+    "ragged": Case(
+        "minimum_filter",
+        (21, 40, 3),
+        "i2",
+        {"footprint": RAGGED, "axes": (0, 1), "origin": (1, -2), "mode": "wrap"},
+    ),
+    "ragged_omit": Case("maximum_filter", IMAGE, "f4", {"footprint": RAGGED, **OMIT}, holes=True),
+    "large_disk": Case(
+        "grey_erosion", (45, 83), "f8", {"footprint": ball(21, 2), "mode": "mirror"}
+    ),
+    "structure": Case(
+        "grey_erosion", IMAGE, "f4", {"structure": np.float32([[0, 1, 1], [2, 1, 0.5]])}
+    ),
+    "structure_u8": Case(
+        "grey_dilation", IMAGE, "u1", {"structure": np.eye(3) * 5, "output": np.int16}
+    ),
+}
+QUICK = "gaussian", "gaussian_u16", "maximum", "top_hat"
+
+
+def _must_not_run(*_):
+    raise AssertionError("cells are wrong, or the kernels were not used")
+
+
+def check(case, xp, shape=None):
+    x = case.data(shape)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUCONV_DEVICE", "cpu")
+        expected = case(x)
+    with pytest.MonkeyPatch.context() as patch:
+        if case.launches:  # A wrong result that does not fit would be mended.
+            patch.setattr(_cupy, "evaluate", _must_not_run)
+        result = case(xp.asarray(x)).get()
+    assert result.dtype == expected.dtype
+    rounds = re.search("gauss|uniform", case.function) and expected.dtype.kind == "f"
+    if rounds and case.options.get("precision") != "reproducible":
+        tolerance = 8 * np.finfo(expected.dtype).eps * np.nanmax(abs(expected))
+        np.testing.assert_allclose(result, expected, 0, tolerance, err_msg="cells are wrong")
+    else:
+        np.testing.assert_array_equal(result, expected, err_msg="cells are wrong")
+    return x, result
+
+
+@on_each_device("name", CASES, quick=QUICK.__contains__, numpy=False)
+def test_the_result_is_that_of_the_cpu_and_of_scipy(xp, name):
+    case = CASES[name]
+    x, result = check(case, xp)
+    if case.holes or "precision" in case.options or case.dtype in ("f2", "u8"):
+        return  # SciPy lacks these, or is wrong about them.
+    widens = x.dtype.kind in "iu" and result.dtype.kind == "i"  # SciPy would wrap on the way.
+    expected = case(x.astype(result.dtype) if widens else x, scipy.ndimage)
+    if result.dtype.kind == "f":
+        tolerance = 16 * np.finfo(result.dtype).eps * abs(expected).max()
+    else:  # SciPy may fall short of a whole sum in each pass.
+        tolerance = x.ndim * bool(re.search("gauss|uniform", case.function))
+    np.testing.assert_allclose(result.astype(float), expected.astype(float), 0, tolerance)
+
+
+def test_the_passes_are_fused():
+    programs = {name: case.program(REFERENCE_CARDS["sm_90"]) for name, case in CASES.items()}
+    launches = {name: len(each.launches) if each else 0 for name, each in programs.items()}
+    assert launches == {name: case.launches for name, case in CASES.items()}
+
+
+@on(SLOW_SIMULATOR, SLOW_GPU)
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "wrap", "nearest", "constant"])
+def test_arrays_of_any_size(xp, mode):
+    """Sizes below the window's, around a strip's and a block's, and with several segments."""
+    options = {"mode": mode, "cval": 40_000, "origin": (1, -2, 2)}
+    box = Case("uniform_filter", (), "u2", {"size": (3, 5, 6), **options})
+    footprint = Case("maximum_filter", (), "u2", {"footprint": ball(2, 3), **options})
+    sizes = (1, 1, 1), (2, 3, 2), (3, 1, 4), (15, 2, 3), (16, 5, 123), (17, 4, 513), (35, 70, 9)
+    for shape in sizes:
+        check(box, xp, shape)
+        check(footprint, xp, shape)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_75", "sm_120"])
+def test_other_cards(arch):
+    with simulated_gpu(arch) as gpu:
+        for name in "gaussian_u16", "minimum_holes", "large_disk":
+            check(CASES[name], gpu.cupy)
+
+
+@on(SIMULATOR, GPU)
+@pytest.mark.parametrize("name", ["gaussian", "top_hat"])
+def test_views_and_outputs_that_overlap(xp, name):
+    case = CASES[name]
+    x = case.data((2 * IMAGE[0], IMAGE[1]))
+    expected = case(xp.asarray(x[::-2, ::-1].copy())).get()
+    np.testing.assert_array_equal(case(xp.asarray(x)[::-2, ::-1]).get(), expected)
+    both = xp.asarray(x[::-1, ::-1].copy())
+    case(both[::2], output=both[3 : 3 + IMAGE[0]])
+    np.testing.assert_array_equal(both[3 : 3 + IMAGE[0]].get(), expected)
+
+
+@on(SIMULATOR, GPU)
+@pytest.mark.parametrize("culprit", [32_768, -32_769, np.inf, np.nan])
+def test_one_cell_that_does_not_fit_raises_and_leaves_the_output(xp, culprit):
+    x, out = np.zeros(IMAGE, np.float32), xp.zeros(IMAGE, np.int16)
+    x[0, :2] = 32_767.9, -32_768.9
+    assert ndimage.minimum_filter1d(xp.asarray(x), 2, 0, np.int16, "nearest").get().min() == -32_768
+    x[-2:, -1] = culprit
+    with pytest.raises(OverflowError, match="does not fit int16"):
+        ndimage.minimum_filter1d(xp.asarray(x), 2, 0, out, "nearest")
+    assert not out.get().any()
+
+
+@on(SIMULATOR, GPU)
+def test_a_box_keeps_the_level_of_extreme_floats(xp):
+    levels = np.float32([3e38, np.inf, -np.inf, 1, 12_345, 2**-140])
+    x = np.repeat(levels, 20)[:, None] * np.ones(50, np.float32)
+    result = ndimage.uniform_filter(xp.asarray(x), 7).get()[10::20]
+    np.testing.assert_allclose(result[0], levels[0], rtol=1e-6)
+    np.testing.assert_array_equal(result[1:], x[10::20][1:])
+
+
+@on(SIMULATOR, GPU)
+@pytest.mark.parametrize("name", ["gaussian", "gaussian_u16", "maximum"])
+def test_a_result_that_must_fit_can_be_captured(xp, name):
+    case = CASES[name]
+    x, expected = check(case, xp)
+    cells, stream = xp.zeros(x.shape, x.dtype), xp.cuda.Stream(non_blocking=True)
+    xp.cuda.Device().synchronize()
+    with stream:
+        stream.begin_capture()
+        result = case(cells)
+        graph = stream.end_capture()
+        cells.set(x)
+        graph.launch()
+        stream.synchronize()
+    np.testing.assert_array_equal(result.get(), expected)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "mirror"])
+def test_a_host_array_that_is_too_large_for_the_card(mode, monkeypatch):
+    x = CASES["maximum"].data((61, 50, 70))
+    options = {"size": (4, 3, 5), "mode": mode}
+    expected = scipy.ndimage.grey_opening(x, **options)
+    monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
+    with simulated_gpu(memory=x.nbytes) as gpu:
+        ndimage.grey_opening(x, output=x, **options)
+    np.testing.assert_array_equal(x, expected)
+    assert len(gpu.launches) > 2 and {each.kernel.name for each in gpu.launches} == {"chain"}
+
+
+def test_a_card_with_no_room_for_a_block_says_so(monkeypatch):
+    monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
+    with simulated_gpu(memory=2048), pytest.raises(MemoryError, match="use the CPU"):
+        CASES["gaussian"](CASES["gaussian"].data())
+
+
+def test_a_host_array_travels_once(monkeypatch):
+    case, trips = CASES["top_hat"], []
+    monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
+    for name in "upload", "download":
+        move = getattr(runtime.Runtime, name)
+        counted = lambda *args, move=move: trips.append(move.__name__) or move(*args)  # noqa: E731
+        monkeypatch.setattr(runtime.Runtime, name, counted)
+    with simulated_gpu():
+        result = case(case.data())
+    np.testing.assert_array_equal(result, case(case.data(), scipy.ndimage))
+    assert trips == ["upload", "download"]
+
+
+@pytest.mark.parametrize("name", ["gaussian", "box", "top_hat"])
+def test_sizes_share_their_kernels(name):
+    case, sizes = CASES[name], (2, 3, 17, 100, 301, 1024, 40_000)
+    shapes = np.random.default_rng(0).choice(sizes, (20, len(case.shape))).tolist()
+    programs = [case.program(REFERENCE_CARDS["sm_90"], tuple(s)) for s in shapes if prod(s) < 2**30]
+    assert len({launch.kernel for each in programs for launch in each.launches}) <= 6
+
+
+def _check_compiles(case, card, shape=None):
+    """chain.cu and footprint.cu build without a warning or a spill."""
+    program = case.program(card, shape)
+    for launch in program.launches if program else ():
+        _, log = compiler.compile_kernel(launch.kernel)
+        assert "warning" not in log and " 0 bytes stack frame, 0 bytes spill" in log, log
+
+
+def test_arrays_beyond_32_bit_indices_compile():
+    for name in "gaussian", "top_hat":
+        _check_compiles(CASES[name], REFERENCE_CARDS["sm_90"], (50_001, 50_001))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_compile(name):
+    """The cards take turns, but for the usual filters."""
+    cards = list(REFERENCE_CARDS.values())
+    for card in cards if name in QUICK else [cards[list(CASES).index(name) % len(cards)]]:
+        _check_compiles(CASES[name], card)
+
+
+WRONG = "cells are wrong"
+FAULTS = {
+    "slides_without_a_barrier": (
+        "chain.cu",
+        "__syncthreads();\n    if (slides)",
+        "if (slides)",
+        "gaussian",
+        "race|unwritten",
+    ),
+    "overwrites_without_a_barrier": (
+        "chain.cu",
+        "CHANNELS]; });\n    __syncthreads();",
+        "CHANNELS]; });",
+        "gaussian",
+        "race",
+    ),
+    "leaves_the_gaps": ("chain.cu", "clear_gaps();", ";", "maximum", "unwritten read"),
+    "stores_a_plane_too_early": (
+        "chain.cu",
+        "after < start)",
+        "after < start - 1)",
+        "maximum",
+        "out of bounds|race",
+    ),
+    "forgets_cval": ("chain.cu", "TAPS > 1 && p.line", "false && p.line", "gaussian_u16", WRONG),
+    "forgets_the_slack": ("strips.cuh", "how.least > 0", "false", "gaussian_i16", WRONG),
+    "keeps_fractions": ("strips.cuh", "trunc(sum)", "sum", "gaussian_u16", WRONG),
+    "stores_past_the_last_row": (
+        "strips.cuh",
+        "if (i < at.rows) result",
+        "result",
+        "gaussian",
+        "out of bounds",
+    ),
+    "mirrors_one_row_off": (
+        "strips.cuh",
+        "period - REPEAT",
+        "period - 0",
+        "gaussian",
+        WRONG + "|out of",
+    ),
+    "shares_without_a_barrier": (
+        "footprint.cu",
+        "__syncthreads();  // Nobody",
+        "// Nobody",
+        "top_hat",
+        "race",
+    ),
+    "grows_too_little": ("footprint.cu", "i + GROWTH]", "i + 1]", "top_hat", WRONG),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    *change, name, symptom = fault
+    with (
+        simulated_gpu(mutate=replacing(*change)) as gpu,
+        pytest.raises(AssertionError, match=symptom),
+    ):
+        check(CASES[name], gpu.cupy)
