@@ -1,5 +1,23 @@
 """Multi-channel, strided, padded convolution and pooling for NumPy and CuPy arrays."""
 
+from ._api.adaptive import (
+    adaptive_avg_pool,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_avg_pool_grad,
+    adaptive_avg_pool_grad1d,
+    adaptive_avg_pool_grad2d,
+    adaptive_avg_pool_grad3d,
+    adaptive_max_pool,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    adaptive_max_pool_grad,
+    adaptive_max_pool_grad1d,
+    adaptive_max_pool_grad2d,
+    adaptive_max_pool_grad3d,
+)
 from ._api.arguments import output_size
 from ._api.convolution import (
     conv,
@@ -29,6 +47,16 @@ from ._api.gradients import (
     max_pool_grad2d,
     max_pool_grad3d,
 )
+from ._api.indexed import (
+    max_unpool,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+    max_unpool_grad,
+    max_unpool_grad1d,
+    max_unpool_grad2d,
+    max_unpool_grad3d,
+)
 from ._api.operations import explain
 from ._api.operator import Operator, prepare
 from ._api.pooling import (
@@ -54,6 +82,22 @@ __all__ = [
     "NoGpuError",
     "Operator",
     "Plan",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_avg_pool_grad",
+    "adaptive_avg_pool_grad1d",
+    "adaptive_avg_pool_grad2d",
+    "adaptive_avg_pool_grad3d",
+    "adaptive_max_pool",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "adaptive_max_pool_grad",
+    "adaptive_max_pool_grad1d",
+    "adaptive_max_pool_grad2d",
+    "adaptive_max_pool_grad3d",
     "avg_pool",
     "avg_pool1d",
     "avg_pool2d",
@@ -87,6 +131,14 @@ __all__ = [
     "max_pool_grad1d",
     "max_pool_grad2d",
     "max_pool_grad3d",
+    "max_unpool",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+    "max_unpool_grad",
+    "max_unpool_grad1d",
+    "max_unpool_grad2d",
+    "max_unpool_grad3d",
     "min_pool",
     "min_pool1d",
     "min_pool2d",

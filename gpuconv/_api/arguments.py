@@ -15,6 +15,7 @@ LIMIT = 2**31
 PerAxis = SupportsIndex | Sequence[SupportsIndex]
 Padding = PaddingName | SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
 PaddingModes = PaddingMode | Sequence[PaddingMode]
+NanPolicy = Literal["propagate", "omit"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 T = TypeVar("T")
 
@@ -61,18 +62,19 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _entries(name: str, value: Any, rank: int, hint: str = "") -> list[Any]:
-    entries = list(value) if is_sequence(value) else [value]
-    if len(entries) not in (1, rank):
+def entries(name: str, value: Any, rank: int, hint: str = "") -> list[Any]:
+    """One for each spatial axis."""
+    given = list(value) if is_sequence(value) else [value]
+    if len(given) not in (1, rank):
         raise ValueError(
-            f"{name}={value!r} has {len(entries)} entries; "
+            f"{name}={value!r} has {len(given)} entries; "
             f"give one, or one for each of the {rank} spatial axes{hint}"
         )
-    return entries if len(entries) == rank else entries * rank
+    return given if len(given) == rank else given * rank
 
 
 def per_axis(name: str, value: Any, rank: int, low: int = 1, high: int = LIMIT) -> Shape:
-    return tuple(integer(name, entry, low, high) for entry in _entries(name, value, rank))
+    return tuple(integer(name, entry, low, high) for entry in entries(name, value, rank))
 
 
 def shape_of(name: str, value: Any) -> Shape:
@@ -85,6 +87,29 @@ def checked_rank(rank: int, source: str) -> int:
     if not 1 <= rank <= MAX_RANK:
         raise ValueError(f"{source} gives {rank} spatial axes; 1 to {MAX_RANK} are supported")
     return rank
+
+
+def pooled_rank(name: str, value: Any, rank: int | None) -> int:
+    """The number of spatial axes: that of a ``1d``, ``2d`` or ``3d`` form, or else of entries."""
+    if rank is None and not is_sequence(value):
+        raise TypeError(
+            f"{name}={value!r} does not say how many axes to pool; write ({value!r}, {value!r}) "
+            "for two, or use the function's 2d form, such as max_pool2d"
+        )
+    return rank or checked_rank(len(value), f"{name}={value!r}")
+
+
+def pooling_window(kernel_size: Any, rank: int | None) -> Shape:
+    return per_axis(
+        "kernel_size", kernel_size, pooled_rank("kernel_size", kernel_size, rank), high=2**48
+    )
+
+
+def pooling_stride(stride: Any, taps: Shape) -> Any:
+    """Windows lie side by side unless a stride is given. PyTorch writes that as ``[]`` too."""
+    if stride is None or (is_sequence(stride) and len(stride) == 0):
+        return [min(size, LIMIT - 1) for size in taps]
+    return stride
 
 
 def _pair(entry: Any) -> tuple[int, int]:
@@ -100,7 +125,7 @@ def _pairs(padding: Any, axes: Sequence[Axis]) -> Pairs:
         name: Any = one_of("padding", padding, get_args(PaddingName))
         return tuple(_pair(axis.named_padding(name)) for axis in axes)
     hint = "; a (before, after) pair is written [(before, after)]"
-    return tuple(map(_pair, _entries("padding", padding, len(axes), hint)))
+    return tuple(map(_pair, entries("padding", padding, len(axes), hint)))
 
 
 def _unpadded(sizes: Shape, taps: Shape, stride: Any, dilation: Any) -> list[Axis]:
@@ -130,7 +155,7 @@ def fit_axes(
 
 def with_modes(axes: Sequence[Axis], padding_mode: Any) -> tuple[Axis, ...]:
     """The axes with what their padding holds: one name for all, or one for each."""
-    modes = _entries("padding_mode", padding_mode, len(axes))
+    modes = entries("padding_mode", padding_mode, len(axes))
     for number, (axis, mode) in enumerate(zip(axes, modes, strict=True)):
         if one_of("padding_mode", mode, get_args(PaddingMode)) != "zeros" and not axis.size:
             raise ValueError(f"padding_mode={mode!r} cannot extend an empty axis: axis {number}")

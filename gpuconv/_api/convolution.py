@@ -3,7 +3,7 @@
 from typing import Any, Literal, Unpack
 
 from . import describe
-from .arguments import Common, Padding, PaddingModes, PerAxis
+from .arguments import Common, NanPolicy, Padding, PaddingModes, PerAxis
 from .dispatch import Invocation
 from .operations import operations
 
@@ -22,6 +22,7 @@ def _conv(
     *,
     padding_mode: PaddingModes = "zeros",
     activation: Literal["relu"] | None = None,
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Invocation:
     """Cross-correlate `x` with a bank of filters, over 1 to 6 spatial axes.
@@ -52,6 +53,10 @@ def _conv(
         edge; ``"symmetric"`` does.
     activation : {None, "relu"}
         Applied after the bias. ReLU keeps NaN.
+    nan_policy : {"propagate", "omit"}
+        ``"omit"`` takes NaN in `x` for a missing cell, and rescales each sum by the weight that is
+        left. Zero padding is not missing. A window with no weight left gives NaN. It needs one
+        channel a group and no negative weight.
     channels_last : bool, default False
         Whether `x` and the result are ``(*batch, *spatial, C)``.
     precision : {"full", "reproducible", "fast"}, default "full"
@@ -73,8 +78,10 @@ def _conv(
     --------
     >>> conv([[1.0, 2, 3, 4, 5]], [[[1.0, 10]]], padding="same")
     array([[21., 32., 43., 54.,  5.]])
+    >>> conv1d([1.0, float("nan"), 3, 5], [0.5, 0.5], nan_policy="omit")
+    array([1., 3., 4.])
     """
-    options = rank, activation, stride, padding, dilation, groups, padding_mode
+    options = rank, activation, nan_policy, stride, padding, dilation, groups, padding_mode
     return Invocation(describe.conv, _OPERANDS, (x, weight, bias), options, common)
 
 

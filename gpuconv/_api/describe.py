@@ -1,15 +1,15 @@
 """The checks of each operation: shapes and arguments in, a `Call` out."""
 
 from math import prod
-from typing import Any
+from typing import Any, get_args
 
 from gpuconv._core.call import Call, Planes, Settings, Spec, stored_channels_last
-from gpuconv._core.dtypes import INT64, DType, mean_dtype, result_dtype
+from gpuconv._core.dtypes import INT64, DType, is_whole, mean_dtype, result_dtype
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Kind, Operands, Pairs, Problem, Shape
 
 from . import arguments
-from .arguments import checked_rank, fit_axes, flag, integer, one_of, per_axis, shape_of
+from .arguments import checked_rank, fit_axes, flag, integer, one_of, shape_of
 
 
 def _weight_shape(name: str, shape: Shape, rank: int | None) -> tuple[Shape, bool]:
@@ -71,7 +71,7 @@ def _relu(activation: Any, dtype: DType) -> bool:
     return relu
 
 
-def _check_gradient(grad_output: Spec, shape: Shape) -> None:
+def check_gradient(grad_output: Spec, shape: Shape) -> None:
     if grad_output.shape != shape:
         raise ValueError(
             f"grad_output has shape {grad_output.shape}; "
@@ -127,6 +127,21 @@ def _convolution(
     return problem, y.shape(settings.channels_last), pairs
 
 
+def _omits(nan_policy: Any) -> bool:
+    return bool(one_of("nan_policy", nan_policy, get_args(arguments.NanPolicy)) == "omit")
+
+
+def _check_rescalable(problem: Problem) -> None:
+    """What ``nan_policy="omit"`` needs of a weight, apart from its values."""
+    if problem.channels != 1:
+        raise ValueError(
+            f"nan_policy='omit' needs one channel a group, and weight has {problem.channels}; "
+            "filter each channel apart, with one bare filter or with groups"
+        )
+    if problem.dtypes.weight.kind == "c":
+        raise TypeError(f"nan_policy='omit' needs a real weight, not {problem.dtypes.weight}")
+
+
 def _summed(source: Spec, weight: Spec, bias: Spec | None, activation: Any) -> tuple[DType, Any]:
     """The result's dtype, and the fields that the weight, the bias and the activation decide."""
     dtype = result_dtype(*(spec.dtype for spec in (source, weight, bias) if spec))
@@ -141,6 +156,7 @@ def conv(
     bias: Spec | None,
     rank: int | None,
     activation: Any,
+    nan_policy: Any,
     *options: Any,
 ) -> Call:
     dtype, fields = _summed(x, weight, bias, activation)
@@ -149,8 +165,11 @@ def conv(
         "conv", settings, x, x.shape, weight.shape, options, rank, **fields
     )
     _check_bias(bias, 1 if len(weight.shape) == rank else weight.shape[0])
+    if omits := _omits(nan_policy):
+        _check_rescalable(problem)
+        problem = problem.but(omit_nan=not is_whole(x.dtype))
     roles = ("x", "weight", "bias")[: 3 if bias else 2]
-    return Call(problem, roles, shape, pairs, settings.channels_last)
+    return Call(problem, roles, shape, pairs, settings.channels_last, rescales=omits)
 
 
 def conv_transpose(
@@ -191,7 +210,7 @@ def conv_grad_input(
     problem, y_shape, pairs = _convolution(
         "grad_input", settings, grad_output, shape, weight.shape, options, rank, **fields
     )
-    _check_gradient(grad_output, y_shape)
+    check_gradient(grad_output, y_shape)
     return Call(problem, ("y", "weight"), shape, pairs, settings.channels_last)
 
 
@@ -210,21 +229,10 @@ def conv_grad_weight(
     problem, y_shape, pairs = _convolution(
         "grad_weight", settings, x, x.shape, shape, options, rank, **fields
     )
-    _check_gradient(grad_output, y_shape)
+    check_gradient(grad_output, y_shape)
     if len(shape) == rank:  # All planes share one bare filter, so they all are its samples.
         problem = problem.but(batch=problem.batch * problem.groups, groups=1, channels_last=False)
     return Call(problem, ("y", "x"), shape, pairs, settings.channels_last)
-
-
-def _window(kernel_size: Any, rank: int | None) -> Shape:
-    if rank is None:
-        if not arguments.is_sequence(kernel_size):
-            raise TypeError(
-                f"kernel_size={kernel_size!r} does not say how many axes to pool; write "
-                f"({kernel_size!r}, {kernel_size!r}) for two, or use max_pool2d or avg_pool2d"
-            )
-        rank = checked_rank(len(kernel_size), f"kernel_size={kernel_size!r}")
-    return per_axis("kernel_size", kernel_size, rank, high=2**48)
 
 
 def _check_windows(axis: Axis, number: int) -> None:
@@ -242,7 +250,19 @@ def _check_windows(axis: Axis, number: int) -> None:
         )
 
 
-def _pooling(
+def pooling_problem(
+    kind: Kind, settings: Settings, like: Spec, x: Planes, axes: tuple[Axis, ...], **fields: Any
+) -> tuple[Problem, Shape]:
+    """The problem whose groups are the channels of `x`, and the shape of `y`."""
+    groups = 1 if x.channels is None else x.channels
+    problem = _problem(
+        kind, settings, like, x, axes, groups=groups, channels=1, filters=1, **fields
+    )
+    y = x._replace(spatial=tuple(axis.out for axis in axes))
+    return problem, y.shape(settings.channels_last)
+
+
+def pooling(
     kind: Kind,
     settings: Settings,
     like: Spec,
@@ -252,25 +272,19 @@ def _pooling(
 ) -> tuple[Problem, Shape, Pairs]:
     """A pooling or its gradient, with the shape of `y` and the padding."""
     rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode = window
-    taps = _window(kernel_size, rank)
+    taps = arguments.pooling_window(kernel_size, rank)
     name = "input_shape" if kind == "avg_pool_grad" else "x"
     x = Planes.split(name, x_shape, len(taps), settings.channels_last, bare=True)
-    if stride is None or (arguments.is_sequence(stride) and len(stride) == 0):
-        stride = [min(size, arguments.LIMIT - 1) for size in taps]
+    stride = arguments.pooling_stride(stride, taps)
     axes, pairs = fit_axes(x.spatial, taps, stride, padding, dilation, flag("ceil_mode", ceil_mode))
     axes = arguments.with_modes(axes, padding_mode)
     for number, axis in enumerate(axes):
         if axis.mode == "zeros":
             _check_windows(axis, number)
-    groups = 1 if x.channels is None else x.channels
-    problem = _problem(
-        kind, settings, like, x, axes, groups=groups, channels=1, filters=1, **fields
-    )
-    y = x._replace(spatial=tuple(axis.out for axis in axes))
-    return problem, y.shape(settings.channels_last), pairs
+    return *pooling_problem(kind, settings, like, x, axes, **fields), pairs
 
 
-def _ordered(name: str, array: Spec) -> DType:
+def ordered(name: str, array: Spec) -> DType:
     if array.dtype.kind == "c":
         raise TypeError(f"{name} is {array.dtype}, which has no order; pool abs({name}) instead")
     return array.dtype
@@ -285,9 +299,11 @@ def _averaging(count_include_pad: Any, divisor_override: Any) -> dict[str, Any]:
     return {"count_include_pad": flag("count_include_pad", count_include_pad), "divisor": divisor}
 
 
-def max_pool(settings: Settings, x: Spec, minimum: bool, return_indices: Any, *window: Any) -> Call:
-    dtype, indices = _ordered("x", x), INT64 if flag("return_indices", return_indices) else None
-    problem, shape, pairs = _pooling(
+def max_pool(
+    settings: Settings, x: Spec, minimum: bool, return_indices: Any, nan_policy: Any, *window: Any
+) -> Call:
+    dtype, indices = ordered("x", x), INT64 if flag("return_indices", return_indices) else None
+    problem, shape, pairs = pooling(
         "max_pool",
         settings,
         x,
@@ -297,21 +313,25 @@ def max_pool(settings: Settings, x: Spec, minimum: bool, return_indices: Any, *w
         y_dtype=dtype,
         indices_dtype=indices,
         minimum=minimum,
+        omit_nan=_omits(nan_policy) and not is_whole(dtype),
     )
     return Call(problem, ("x",), shape, pairs, settings.channels_last)
 
 
-def avg_pool(settings: Settings, x: Spec, averaging: tuple[Any, Any], *window: Any) -> Call:
+def avg_pool(
+    settings: Settings, x: Spec, averaging: tuple[Any, Any], nan_policy: Any, *window: Any
+) -> Call:
     fields = {"x_dtype": x.dtype, "y_dtype": mean_dtype(x.dtype), **_averaging(*averaging)}
-    problem, shape, pairs = _pooling("avg_pool", settings, x, x.shape, window, **fields)
+    fields["omit_nan"] = _omits(nan_policy) and not is_whole(x.dtype)
+    problem, shape, pairs = pooling("avg_pool", settings, x, x.shape, window, **fields)
     return Call(problem, ("x",), shape, pairs, settings.channels_last)
 
 
 def max_pool_grad(settings: Settings, grad_output: Spec, x: Spec, *window: Any) -> Call:
-    dtype = result_dtype(_ordered("grad_output", grad_output), _ordered("x", x))
+    dtype = result_dtype(ordered("grad_output", grad_output), ordered("x", x))
     fields = {"x_dtype": dtype, "y_dtype": grad_output.dtype, "values_dtype": x.dtype}
-    problem, y_shape, pairs = _pooling("max_pool_grad", settings, x, x.shape, window, **fields)
-    _check_gradient(grad_output, y_shape)
+    problem, y_shape, pairs = pooling("max_pool_grad", settings, x, x.shape, window, **fields)
+    check_gradient(grad_output, y_shape)
     return Call(problem, ("y", "values"), x.shape, pairs, settings.channels_last)
 
 
@@ -324,8 +344,8 @@ def avg_pool_grad(
 ) -> Call:
     shape, dtype = shape_of("input_shape", input_shape), grad_output.dtype
     fields = {"x_dtype": mean_dtype(dtype), "y_dtype": dtype, **_averaging(*averaging)}
-    problem, y_shape, pairs = _pooling(
+    problem, y_shape, pairs = pooling(
         "avg_pool_grad", settings, grad_output, shape, window, **fields
     )
-    _check_gradient(grad_output, y_shape)
+    check_gradient(grad_output, y_shape)
     return Call(problem, ("y",), shape, pairs, settings.channels_last)

@@ -3,7 +3,7 @@
 from typing import Any, Unpack
 
 from . import describe
-from .arguments import Common, Padding, PaddingModes, PerAxis
+from .arguments import Common, NanPolicy, Padding, PaddingModes, PerAxis
 from .dispatch import Invocation
 from .operations import operations
 
@@ -19,6 +19,7 @@ def _max_pool(
     return_indices: bool = False,
     *,
     padding_mode: PaddingModes = "zeros",
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Invocation:
     """Keep the largest cell of each window, with the same bits on every device.
@@ -43,6 +44,8 @@ def _max_pool(
     padding_mode : str or sequence of str
         As in `conv`. Under ``"zeros"`` the padding never wins. Under any other mode it holds
         copies of cells, which can, and an index is that of the cell that was copied.
+    nan_policy : {"propagate", "omit"}
+        Under ``"omit"``, NaN wins only a window that holds nothing else.
     channels_last, precision, out, device, algorithm
         As in `conv`.
 
@@ -56,7 +59,8 @@ def _max_pool(
     array([[4, 8]])
     """
     window = rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
-    return Invocation(describe.max_pool, ("x",), (x,), (False, return_indices, *window), common)
+    options = False, return_indices, nan_policy, *window
+    return Invocation(describe.max_pool, ("x",), (x,), options, common)
 
 
 def _min_pool(
@@ -70,6 +74,7 @@ def _min_pool(
     return_indices: bool = False,
     *,
     padding_mode: PaddingModes = "zeros",
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Invocation:
     """Keep the smallest cell of each window, with the same bits on every device.
@@ -78,7 +83,7 @@ def _min_pool(
 
     Parameters
     ----------
-    x, kernel_size, stride, padding, dilation, ceil_mode, return_indices, padding_mode
+    x, kernel_size, stride, padding, dilation, ceil_mode, return_indices, padding_mode, nan_policy
         As in `max_pool`.
     channels_last, precision, out, device, algorithm
         As in `conv`.
@@ -89,11 +94,12 @@ def _min_pool(
 
     Examples
     --------
-    >>> min_pool([[1, 2, 5, 6], [3, 4, 8, 7]], (2, 2))  # doctest: +SKIP
+    >>> min_pool([[1, 2, 5, 6], [3, 4, 8, 7]], (2, 2))
     array([[1, 5]])
     """
     window = rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
-    return Invocation(describe.max_pool, ("x",), (x,), (True, return_indices, *window), common)
+    options = True, return_indices, nan_policy, *window
+    return Invocation(describe.max_pool, ("x",), (x,), options, common)
 
 
 def _avg_pool(
@@ -108,6 +114,7 @@ def _avg_pool(
     *,
     dilation: PerAxis = 1,
     padding_mode: PaddingModes = "zeros",
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Invocation:
     """Average each window. Integers give floats.
@@ -122,6 +129,8 @@ def _avg_pool(
         A non-zero divisor to use instead of the count.
     padding_mode : str or sequence of str
         As in `conv`. Padding that holds copies of cells always counts in the divisor.
+    nan_policy : {"propagate", "omit"}
+        Under ``"omit"``, NaN is neither summed nor counted. A window with nothing to count is NaN.
     channels_last, precision, out, device, algorithm
         As in `conv`.
 
@@ -131,7 +140,7 @@ def _avg_pool(
     array([3., 6.])
     """
     window = rank, kernel_size, stride, padding, dilation, ceil_mode, padding_mode
-    options = (count_include_pad, divisor_override), *window
+    options = (count_include_pad, divisor_override), nan_policy, *window
     return Invocation(describe.avg_pool, ("x",), (x,), options, common)
 
 

@@ -1,13 +1,13 @@
 """How the caller's arrays map onto a problem's operands, and how a result is laid out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
-from .dtypes import DType
+from .dtypes import DType, is_half
 from .problem import Pairs, Precision, Problem, Shape
 
 MAX_CELLS = 2**48
@@ -101,6 +101,10 @@ class Call:
     padding: Pairs
     channels_last: bool
     """The order of the caller's axes; `problem.channels_last` is their order in memory."""
+    rescales: bool = False
+    """Whether the caller asked for sums to be rescaled by their weights, which must allow it."""
+    vetted: bool = False
+    """Whether the arrays' values were checked already, before they were moved to this device."""
 
     def __post_init__(self) -> None:
         if prod(self.shape) >= MAX_CELLS:
@@ -108,6 +112,14 @@ class Call:
                 f"the result would have shape {self.shape}, beyond the limit of 2**48 cells; "
                 "check the padding and the stride"
             )
+
+    def into(self, dtype: DType) -> "Call":
+        """The call for an `out` of this dtype, to which its sums are then rounded directly."""
+        problem = self.problem
+        selects = problem.kind in ("max_pool", "max_unpool", "max_unpool_grad")
+        if selects or not is_half(problem.dtype) or dtype == problem.dtype:
+            return self
+        return replace(self, problem=problem.but(**{problem.result: problem.sum_dtype}))
 
     def _move_channels(self, ndim: int, last: bool) -> Shape:
         """The permutation that moves the channel axis to the end, or back from it."""
@@ -141,15 +153,13 @@ class Call:
         """How to arrange the caller's arrays, which have these shapes, and then the results."""
         results = (self.problem.result, "indices")[: len(self.result_dtypes)]
         pairs = [*zip(self.roles, shapes, strict=True), *((role, self.shape) for role in results)]
-        views = []
-        for role, given in pairs:
-            shape, planes = getattr(self.problem.shapes, role), role not in ("weight", "bias")
-            order = (
-                self._move_channels(len(given), False) if planes and self.channels_last else None
-            )
-            shared = prod(given) != prod(shape)
-            views.append(View(role, order, (1, *shape[1:]) if shared else shape, shared))
-        return views
+        return [self.view(*pair) for pair in pairs]
+
+    def view(self, role: str, given: Shape) -> View:
+        shape, planes = getattr(self.problem.shapes, role), role not in ("weight", "bias")
+        order = self._move_channels(len(given), False) if planes and self.channels_last else None
+        shared = prod(given) != prod(shape)
+        return View(role, order, (1, *shape[1:]) if shared else shape, shared)
 
     def batch_axes(self) -> int:
         """How many leading axes of the result count samples."""

@@ -62,7 +62,25 @@ def store(values: Array, out: Array) -> None:
     with np.errstate(all="ignore"):
         if is_whole(out.dtype) and not np.can_cast(values.dtype, out.dtype):
             values = _saturate(values, out.dtype)
+        elif out.dtype.name == "bfloat16" and not np.can_cast(values.dtype, FLOAT32):
+            values = _round_to_odd(values)
         np.copyto(out, values, casting="unsafe")
+
+
+def _round_to_odd(values: Array) -> Array:
+    """To float32, through which bfloat16 is reached, such that the two roundings amount to one.
+
+    An inexact result takes the neighbour whose last bit is set, so it is never a tie afterwards.
+    """
+    if is_whole(values.dtype):  # Low bits that float64 may drop only need to leave a trace.
+        traced = values >> 12 << 12 | ((values & 4095) > 0).astype(values.dtype) << 11
+        values = np.where(np.abs(values.astype(FLOAT64)) < 2.0**53, values, traced).astype(FLOAT64)
+    rounded = values.astype(FLOAT32)
+    bits = rounded.view(np.uint32)
+    inexact = (rounded < values) | (rounded > values)
+    bits -= np.abs(rounded) > np.abs(values)
+    bits |= inexact
+    return rounded
 
 
 def _saturate(values: Array, dtype: DType) -> Array:

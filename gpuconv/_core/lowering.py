@@ -69,7 +69,7 @@ def run_complex(problem: Problem, operands: Operands[Any], device: Device) -> No
         _run_four_products(problem, operands, device)
 
 
-def _part(array: Any, part: str) -> Any:
+def part_of(array: Any, part: str) -> Any:
     """A view of the real or imaginary part, or None if there is none."""
     if array is not None and array.dtype.kind == "c":
         return getattr(array, part)
@@ -80,11 +80,12 @@ def _run_by_parts(problem: Problem, operands: Operands[Any], device: Device) -> 
     """With at most one complex factor, real and imaginary parts never mix."""
     real, factors = real_problem(problem), _complex_factors(problem)
     for part in ("real", "imag"):
-        result, bias = _part(getattr(operands, problem.result), part), _part(operands.bias, part)
+        result = part_of(getattr(operands, problem.result), part)
+        bias = part_of(operands.bias, part)
         if part == "imag" and not factors:
             device.copy(None if bias is None else bias[(..., *[None] * problem.rank)], result)
             continue
-        views = {role: _part(getattr(operands, role), part) for role in factors}
+        views = {role: part_of(getattr(operands, role), part) for role in factors}
         views |= {problem.result: result, "bias": bias}
         device.run(real.but(bias=None) if bias is None else real, operands._replace(**views))
         if part == "imag" and problem.conjugate and factors == [_factors(problem)[1]]:
@@ -106,7 +107,7 @@ def _run_four_products(problem: Problem, operands: Operands[Any], device: Device
 
     for part, other in (("real", "imag"), ("imag", "real")):
         result = getattr(getattr(operands, problem.result), part)
-        multiply((part, "real"), result, _part(operands.bias, part))
+        multiply((part, "real"), result, part_of(operands.bias, part))
         multiply((other, "imag"), term)
         device.copy(term, result, negate=(part == "imag") == problem.conjugate, add=True)
 
@@ -131,8 +132,8 @@ def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) 
     bias = None
     if operands.bias is not None:
         bias = device.empty(real.shapes.bias, real.dtype)
-        device.copy(_part(operands.bias, "real"), bias[:, 0::2])
-        device.copy(_part(operands.bias, "imag"), bias[:, 1::2])
+        device.copy(part_of(operands.bias, "real"), bias[:, 0::2])
+        device.copy(part_of(operands.bias, "imag"), bias[:, 1::2])
 
     source_role = _factors(problem)[0]
     source, result = getattr(operands, source_role), getattr(operands, problem.result)

@@ -10,7 +10,15 @@ from .dtypes import DType, sum_dtype
 from .geometry import Axis, PaddingMode
 
 Kind = Literal[
-    "conv", "grad_input", "grad_weight", "max_pool", "avg_pool", "max_pool_grad", "avg_pool_grad"
+    "conv",
+    "grad_input",
+    "grad_weight",
+    "max_pool",
+    "avg_pool",
+    "max_pool_grad",
+    "avg_pool_grad",
+    "max_unpool",
+    "max_unpool_grad",
 ]
 Precision = Literal["full", "reproducible", "fast"]
 Shape = tuple[int, ...]
@@ -32,6 +40,7 @@ class Operands(NamedTuple, Generic[T]):
     bias     ``(G, K)``           ``(G, C)`` for a transposed convolution
     indices  as `y`               where each maximum was found, if the caller wants to know
     values   as `x`               the forward input, which the gradient of max pooling needs
+    winners  as `y`               indices that the caller gives: to unpool, or instead of `values`
     =======  ===================  ==========================================================
 
     Pooling has one channel and one filter in each group. Absent operands are None.
@@ -43,6 +52,7 @@ class Operands(NamedTuple, Generic[T]):
     bias: T
     indices: T
     values: T
+    winners: T = None  # type: ignore[assignment]
 
     @staticmethod
     def of(**present: Any) -> "Operands[Any]":
@@ -52,7 +62,7 @@ class Operands(NamedTuple, Generic[T]):
         return Operands(*[None if item is None else function(item) for item in self])
 
 
-_ABSENT: Operands[Any] = Operands(None, None, None, None, None, None)
+_ABSENT: Operands[Any] = Operands(None, None, None, None, None, None, None)
 
 Run = Callable[[Operands[Any]], None]
 """Runs a problem on NumPy views."""
@@ -83,6 +93,10 @@ class Problem:
     divisor: int | None = None
     minimum: bool = False
     """Whether a ``"max_pool"`` keeps the smallest cell instead. NaN and ties are as before."""
+    adaptive: bool = False
+    """Whether pooling's windows follow from each axis's `size` and `out` alone. See `spans`."""
+    omit_nan: bool = False
+    """Whether a NaN in `x` is a missing cell. No algorithm sees such a problem: see `missing`."""
 
     def but(self, **changes: Any) -> "Problem":
         """A copy with some fields changed. Operand names change that operand's dtype."""
@@ -98,9 +112,14 @@ class Problem:
         return "pool" in self.kind
 
     @property
+    def irregular(self) -> bool:
+        """Whether windows are adaptive or winners are given, which takes other algorithms."""
+        return self.adaptive or self.dtypes.winners is not None
+
+    @property
     def transposed(self) -> bool:
         """Whether data flows from `y` to `x`."""
-        return self.kind in ("grad_input", "max_pool_grad", "avg_pool_grad")
+        return self.kind in ("grad_input", "max_pool_grad", "avg_pool_grad", "max_unpool")
 
     @property
     def maps_padding(self) -> bool:
@@ -133,7 +152,7 @@ class Problem:
         x = (self.batch, self.groups, self.channels, *(axis.size for axis in self.axes))
         y = (self.batch, self.groups, self.filters, *(axis.out for axis in self.axes))
         weight = (self.groups, self.filters, self.channels, *(axis.taps for axis in self.axes))
-        shapes = (x, y, weight, (x if self.transposed else y)[1:3], y, x)
+        shapes = (x, y, weight, (x if self.transposed else y)[1:3], y, x, y)
         return Operands(
             *(None if d is None else s for s, d in zip(shapes, self.dtypes, strict=True))
         )
