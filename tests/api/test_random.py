@@ -48,11 +48,11 @@ def small_cases(draw, function):
     if function == "conv_transpose":
         channels = filters
         options["output_padding"] = 0 if padding in NAMES else draw(st.integers(0, 4))
-    elif "conv" in function:
-        options["padding_mode"] = draw(st.sampled_from(MODES))
-    elif "avg" in function:
+    else:
+        options["padding_mode"] = draw(st.sampled_from(MODES) | per_axis(st.sampled_from(MODES)))
+    if "avg" in function:
         options["count_include_pad"] = draw(st.booleans())
-    elif function == "max_pool":
+    elif function in ("max_pool", "min_pool"):
         options["return_indices"] = True
     return Case(
         "small",

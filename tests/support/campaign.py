@@ -35,7 +35,7 @@ MAX_SIZES = {1: (9, 300, 5000), 2: (6, 30, 150), 3: (4, 10, 36), 4: (7,), 5: (5,
 
 
 def _dtypes(rng, function):
-    everything = FLOATS + WHOLES + (() if "max" in function else COMPLEXES)
+    everything = FLOATS + WHOLES + (() if "max" in function or "min" in function else COMPLEXES)
     kind = rng.choice(["float32", "float32", "float", "float", "same", "mixed"])
     if kind == "mixed":
         return " ".join(rng.choice(everything) for _ in range(3))
@@ -96,11 +96,11 @@ def _any_layer(rng, function):
         channels = filters
         if not isinstance(padding, str):
             options["output_padding"] = [rng.randint(0, step) for step in stride]
-    elif "conv" in function:
-        options["padding_mode"] = rng.choice(MODES) if rng.random() < 0.4 else "zeros"
-    elif "max" in function:
+    elif rng.random() < 0.4:
+        options["padding_mode"] = rng.choices(MODES, k=rng.choice([1, rank]))
+    if "avg" not in function and "pool" in function:
         options["return_indices"] = rng.random() < 0.5
-    else:
+    elif "avg" in function:
         options["count_include_pad"] = rng.random() < 0.5
         options["divisor_override"] = rng.choice([None, None, None, 1, -7])
     outs = FLOATS + WHOLES if real else COMPLEXES
@@ -150,7 +150,8 @@ def random_cases(rng, scale):
 def is_valid(case):
     if any(axis.out < 1 or axis.size < 1 for axis in case.axes):
         return False
-    return not case.pooling or reference.real_cells(case.axes).all()
+    mode = case.options.get("padding_mode", "zeros")
+    return not case.pooling or reference.real_cells(case.axes, mode).all()
 
 
 def check_or_refuse(case, device, seed=0, pick=by_model):

@@ -17,15 +17,21 @@ ARGUMENTS = {
     "conv_grad_input": ("grad_output", "weight", "input_shape"),
     "conv_grad_weight": ("grad_output", "x", "weight_shape"),
     "max_pool": ("x", "kernel_size"),
+    "min_pool": ("x", "kernel_size"),
     "avg_pool": ("x", "kernel_size"),
     "max_pool_grad": ("grad_output", "x", "kernel_size"),
     "avg_pool_grad": ("grad_output", "input_shape", "kernel_size"),
 }
 """The required arguments of each function."""
 FUNCTIONS = tuple(ARGUMENTS)
-ARGUMENTS["min_pool"] = ARGUMENTS["max_pool"]
+ARGUMENTS |= {
+    "adaptive_avg_pool": ("x", "output_size"),
+    "adaptive_max_pool": ("x", "output_size"),
+    "adaptive_avg_pool_grad": ("grad_output", "input_shape", "output_size"),
+    "adaptive_max_pool_grad": ("grad_output", "x", "output_size"),
+}
 GEOMETRY = ("stride", "padding", "dilation", "ceil_mode")
-FORWARD_ONLY = ("activation", "return_indices")
+FORWARD_ONLY = ("activation", "return_indices", "nan_policy")
 
 
 def _with_gaps(array):
@@ -41,7 +47,7 @@ class Case:
     shape: tuple
     """Of `x`."""
     window: tuple
-    """The shape of the weight, or the pooling window."""
+    """The shape of the weight, the pooling window, or an adaptive pooling's output size."""
     options: dict = field(default_factory=dict)
     dtypes: str = "float32"
     """One for all the operands, or one for each in the order `x`, `grad_output`, weight, bias."""
@@ -80,6 +86,8 @@ class Case:
     @property
     def y_shape(self):
         """Of the forward result."""
+        if "adaptive" in self.function:
+            return (*self.shape[:2], *self.window)
         if self.function == "conv_transpose":
             channels = self.window[1] * self.options.get("groups", 1)
             return (self.shape[0], channels, *(axis.size for axis in self.axes))
@@ -106,7 +114,7 @@ class Case:
 
     def _arguments(self, operands, input_shape):
         sizes = {"input_shape": input_shape, "weight_shape": self.window}
-        known = {**sizes, "kernel_size": self.window, **operands}
+        known = {**sizes, "kernel_size": self.window, "output_size": self.window, **operands}
         return [known[name] for name in ARGUMENTS[self.function] + ("bias",) * ("bias" in operands)]
 
     def reference(self, operands):

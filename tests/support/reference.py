@@ -14,7 +14,7 @@ NUMPY_MODES = {
     "replicate": "edge",
     "circular": "wrap",
 }
-SELECTING = ("max_pool", "min_pool")
+SELECTING = ("max_pool", "min_pool", "adaptive_max_pool")
 """The functions that pick a cell, and so never round."""
 ZERO = -1
 """In a table of sources, a cell of zero padding."""
@@ -122,14 +122,39 @@ def _finish(y, bias, activation):
     return np.where(y < 0, 0, y) if activation == "relu" else y
 
 
-def conv(x, weight, bias=None, *, groups=1, padding_mode="zeros", activation=None, **geometry):
+def conv(
+    x,
+    weight,
+    bias=None,
+    *,
+    groups=1,
+    padding_mode="zeros",
+    activation=None,
+    nan_policy="propagate",
+    **geometry,
+):
     x, weight, bias = _wide(x, weight, bias)
+    if nan_policy == "omit":
+        options = {"groups": groups, "padding_mode": padding_mode, **geometry}
+        return _finish(_rescaled(x, weight, **options), bias, activation)
     axes = axes_of(x.shape[2:], weight.shape[2:], **geometry)
     padded, weight = _grouped(_pad(x, axes, padding_mode), 1, groups), _grouped(weight, 0, groups)
     y = np.zeros((len(x), *weight.shape[:2], *_outs(axes)), x.dtype)
     for tap, cells in _taps(axes):
         y += np.einsum("ngc...,gkc->ngk...", padded[cells], weight[tap])
     return _finish(_ungrouped(y), bias, activation)
+
+
+def _rescaled(x, weight, *, groups, padding_mode, **geometry):
+    """A convolution of one channel a group, over the cells that are not NaN."""
+    axes, spread = axes_of(x.shape[2:], weight.shape[2:], **geometry), [1] * (x.ndim - 2)
+    padded = np.repeat(_pad(x, axes, padding_mode), len(weight) // groups, axis=1)
+    total = valid = whole = 0
+    for tap, cells in _taps(axes):
+        value, factor = padded[cells], weight[tap].real.reshape(-1, *spread)
+        total = total + np.where(np.isnan(value), 0, value) * factor
+        valid, whole = valid + ~np.isnan(value) * factor, whole + factor
+    return total * whole / valid
 
 
 def _scatter(y, weight, axes, groups, padding_mode):
@@ -205,13 +230,23 @@ def real_cells(axes, mode="zeros"):
     return sum((index != ZERO).astype(int) for index, _ in _windows(axes, mode))
 
 
-def _extreme(beats, x, kernel_size, *, return_indices=False, padding_mode="zeros", **geometry):
+def _extreme(
+    beats,
+    x,
+    kernel_size,
+    *,
+    return_indices=False,
+    padding_mode="zeros",
+    nan_policy="propagate",
+    **geometry,
+):
     axes, planes = pooling_axes(x.shape[2:], kernel_size, **geometry), _planes(x)
     best = np.zeros((*x.shape[:2], *_outs(axes)), x.dtype)
     where = np.full(best.shape, ZERO, np.int64)
     for index, _ in _windows(axes, padding_mode):
         value = planes[..., index]
-        better = beats(value, best) | (np.isnan(value) & ~np.isnan(best))
+        nan, number = (best, value) if nan_policy == "omit" else (value, best)
+        better = beats(value, best) | (np.isnan(nan) & ~np.isnan(number))
         wins = (index != ZERO) & ((where == ZERO) | better)
         best, where = np.where(wins, value, best), np.where(wins, index, where)
     return (best, where) if return_indices else best
@@ -227,6 +262,10 @@ def min_pool(x, kernel_size, **options):
 
 def max_pool_grad(grad_output, x, kernel_size, **geometry):
     _, where = max_pool(x, kernel_size, return_indices=True, **geometry)
+    return _routed(grad_output, x, where)
+
+
+def _routed(grad_output, x, where):
     grad_output, _ = _wide(grad_output, x)
     gradient = _planes(np.zeros(x.shape, grad_output.dtype))
     for plane in np.ndindex(*x.shape[:2]):
@@ -249,11 +288,16 @@ def _averaging(
     return indices, divisor_override or np.sum(counted, axis=0)
 
 
-def avg_pool(x, kernel_size, **options):
+def avg_pool(x, kernel_size, *, nan_policy="propagate", **options):
     indices, divisor = _averaging(x.shape[2:], kernel_size, **options)
     planes = _planes(x.astype(np.complex128 if x.dtype.kind == "c" else np.float64))
-    total = sum(np.where(index != ZERO, planes[..., index], 0) for index in indices)
-    return total / divisor
+    taps = np.array([np.where(index != ZERO, planes[..., index], 0) for index in indices])
+    if nan_policy != "omit":
+        return taps.sum(axis=0) / divisor
+    counted = _averaging(x.shape[2:], kernel_size, **{**options, "divisor_override": None})[1]
+    valid = counted - np.isnan(taps).sum(axis=0)
+    means = np.nansum(taps, axis=0) / (options.get("divisor_override") or valid)
+    return np.where(valid, means, np.nan * means)
 
 
 def avg_pool_grad(grad_output, input_shape, kernel_size, **options):
@@ -263,6 +307,61 @@ def avg_pool_grad(grad_output, input_shape, kernel_size, **options):
     for index in indices:
         np.add.at(gradient, (..., index[index != ZERO]), share[..., index != ZERO])
     return gradient.reshape(input_shape)
+
+
+def _adaptive_windows(sizes, outs):
+    """Each output in row-major order, and its cells, as indices into ``(N, C, *spatial)``."""
+    for at in np.ndindex(*outs):
+        triples = zip(at, sizes, outs, strict=True)
+        yield (..., *at), (..., *(slice(o * n // m, -(-(o + 1) * n // m)) for o, n, m in triples))
+
+
+def adaptive_avg_pool(x, output_size):
+    x = x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+    y = np.zeros((*x.shape[:2], *output_size), x.dtype)
+    for at, cells in _adaptive_windows(x.shape[2:], output_size):
+        y[at] = _planes(x[cells]).mean(axis=2)
+    return y
+
+
+def adaptive_avg_pool_grad(grad_output, input_shape, output_size):
+    shares = _wide(grad_output)[0] / 1
+    gradient = np.zeros(input_shape, shares.dtype)
+    for at, cells in _adaptive_windows(input_shape[2:], output_size):
+        share = shares[at] / np.prod(gradient[cells].shape[2:])
+        gradient[cells] += share.reshape(*share.shape, *[1] * len(output_size))
+    return gradient
+
+
+def adaptive_max_pool(x, output_size, *, return_indices=False):
+    flat = np.arange(np.prod(x.shape[2:])).reshape(x.shape[2:])
+    where = np.zeros((*x.shape[:2], *output_size), np.int64)
+    comparable = x.astype(sum_dtype(x.dtype))
+    for at, cells in _adaptive_windows(x.shape[2:], output_size):
+        where[at] = flat[cells].ravel()[_planes(comparable[cells]).argmax(axis=2)]
+    best = np.take_along_axis(_planes(x), _planes(where), axis=2).reshape(where.shape)
+    return (best, where) if return_indices else best
+
+
+def adaptive_max_pool_grad(grad_output, x, output_size):
+    return _routed(grad_output, x, adaptive_max_pool(x, output_size, return_indices=True)[1])
+
+
+def max_unpool(x, indices, sizes):
+    result = _planes(np.zeros((*x.shape[:2], *sizes), x.dtype))
+    for at in np.ndindex(*x.shape):
+        result[*at[:2], indices[at]] = x[at]
+    return result.reshape(*x.shape[:2], *sizes)
+
+
+def max_unpool_grad(grad_output, indices):
+    numbers = np.arange(indices.size).reshape(indices.shape)
+    owners = _planes(max_unpool(numbers, indices, grad_output.shape[2:]))
+    gradient = np.zeros(indices.shape, grad_output.dtype)
+    for at in np.ndindex(*indices.shape):
+        if owners[*at[:2], indices[at]] == numbers[at]:
+            gradient[at] = _planes(grad_output)[*at[:2], indices[at]]
+    return gradient
 
 
 def is_half(dtype):
@@ -277,7 +376,7 @@ def result_dtype(function, *dtypes):
     """The table of result dtypes."""
     if function in SELECTING:
         return dtypes[0]
-    if all(dtype.kind in "biu" for dtype in dtypes) and not function.startswith("avg_pool"):
+    if all(dtype.kind in "biu" for dtype in dtypes) and "avg_pool" not in function:
         return np.dtype(np.int64)
     if len(set(dtypes)) == 1 and is_half(dtypes[0]):
         return dtypes[0]
