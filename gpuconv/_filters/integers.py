@@ -187,11 +187,14 @@ def _snapped_sums(
         sizes = abs(sums)
     else:
         border = part.border._replace(fill=abs(part.border.fill))
-        absolute = Part(abs(part.x.astype(FLOAT64)), border, part.out)
-        sizes = in_floats(absolute, weights=Weights(abs(weights.cast(FLOAT64))))
-    nearest = xp.rint(sums)
-    slack = xp.maximum(_error_of(sizes, weights), _LEAST_SLACK)
-    return xp.where(abs(sums - nearest) <= slack, nearest, sums)
+        absolute = Part(abs(part.x.astype(FLOAT32)), border, part.out)  # A rough bound will do.
+        sizes = in_floats(absolute, weights=Weights(abs(weights.cast(FLOAT64))), dtype=FLOAT32)
+    sizes *= _error_of(1, weights)
+    misses = xp.rint(sums)
+    misses -= sums
+    misses *= abs(misses) <= xp.maximum(sizes, _LEAST_SLACK, out=sizes)
+    sums += misses
+    return sums
 
 
 def _digits(values: Any, total: int, bits: int) -> Iterator[tuple[int, Any]]:

@@ -22,8 +22,8 @@ from .devices import apart, module_of, on_gpu
 
 _SCRATCH_CELLS = 1 << 24
 """Cells of eight bytes in all the temporaries of a part."""
-_HOST_CELLS = 1 << 20
-"""Parts this small stay in a CPU's last cache."""
+_HOST_CELLS = 1 << 21
+"""The same on the host, where so few stay in the last cache and in the allocator's heap."""
 _SHORT_ROW = 16
 """Trailing axes without taps, such as colour, are too short to slide along below this."""
 
@@ -67,7 +67,7 @@ def real_parts(array: Any) -> list[Any]:
 def parts(x: Any, border: Border, out: Any, temporaries: int = 1) -> list[Part]:
     """Blocks for which so many float64 temporaries are affordable. No block changes any `x`."""
     most = _SCRATCH_CELLS // temporaries
-    wanted = most if on_gpu(x) else min(most, _HOST_CELLS)
+    wanted = (_SCRATCH_CELLS if on_gpu(x) else _HOST_CELLS) // temporaries
     x = apart(x, out)
     if out.size <= wanted:
         return [Part(x, border, out)]

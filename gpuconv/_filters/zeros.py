@@ -83,7 +83,7 @@ def _tap_by_tap(part: Part, weights: Weights, dtype: DType) -> None:
             launch_sparse(some, kernel, numbers)
     else:
         taps = list(zip(np.argwhere(kernel).tolist(), kernel[kernel != 0], strict=True))
-        for some in parts(*part, temporaries=4):
+        for some in parts(*part, temporaries=2):
             cells, _ = padded(some.x, some.border, dtype)
             blocks = list(cut(box(some.out.shape), block_shape(some.out.shape, limit=_BLOCK_CELLS)))
             run_blocks(
