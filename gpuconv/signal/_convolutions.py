@@ -13,7 +13,17 @@ from gpuconv._filters.devices import device_of, handing_back, module_of
 from gpuconv._filters.filters import Border, conjugated, flipped
 
 from ._method import takes_fft
-from ._operands import MODES, Mode, chosen_precision, fill, geometry, operands, swapped
+from ._operands import (
+    MODES,
+    Mode,
+    chosen_precision,
+    convolve_tiny,
+    fill,
+    geometry,
+    is_tiny,
+    operands,
+    swapped,
+)
 from ._small_first import fill_from_small
 
 Method = Literal["auto", "direct", "fft"]
@@ -162,6 +172,10 @@ def _any_rank(in1: Any, in2: Any, mode: Any, method: Any, precision: Any, correl
     _check_cells("in2", second)
     padding, shape = geometry(first.shape, second.shape, one_of("mode", mode, MODES))
     one_of("method", method, _METHODS)
+    if is_tiny(first, second, dtype, chosen_precision(precision, "full")):
+        return convolve_tiny(
+            first, conjugated(second[::-1]) if correlation else second, mode, dtype
+        )
     with device_of(first):
         if precision is None and method == "auto":  # Integer results are exact either way.
             method = "fft" if is_whole(dtype) or takes_fft(first, second, mode) else "direct"

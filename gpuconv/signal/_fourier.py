@@ -17,7 +17,16 @@ from gpuconv._filters import planning
 from gpuconv._filters.devices import beside, device_of, handing_back, module_of, on_gpu
 from gpuconv._filters.weights import cast
 
-from ._operands import CURE, MODES, Mode, chosen_precision, geometry, operands
+from ._operands import (
+    CURE,
+    MODES,
+    Mode,
+    chosen_precision,
+    convolve_tiny,
+    geometry,
+    is_tiny,
+    operands,
+)
 
 
 @planning.explainable
@@ -179,9 +188,11 @@ def _bank_takes_fft(layer: _Layer, dtype: DType, device: DeviceName) -> bool:
 def _convolved(
     first: Any, second: Any, mode: Mode, sliding: Shape, precision: Precision | None
 ) -> Any:
+    dtype = _float_dtype(first.dtype, second.dtype)
+    if is_tiny(first, second, dtype, precision):
+        return convolve_tiny(first, second, mode, dtype)
     exchanged, layer = _roles(first.shape, second.shape, sliding, mode)
     x, kernel = (beside(second, first), first) if exchanged else (first, second)
-    dtype = _float_dtype(first.dtype, second.dtype)
     x = x.transpose(layer.order).reshape(layer.x_shape)
     kernel = cast(kernel, real_dtype(dtype)).transpose(layer.order).reshape(layer.weight_shape)
     if precision is None and layer.weight_shape[1] > 1:

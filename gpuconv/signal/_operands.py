@@ -5,11 +5,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from gpuconv._api import dispatch
 from gpuconv._api.arguments import one_of
 from gpuconv._core import dtypes
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Pairs, Precision, Shape
-from gpuconv._filters import filters
+from gpuconv._filters import filters, planning
 from gpuconv._filters.devices import as_array, beside
 from gpuconv._filters.filters import Border
 
@@ -17,6 +18,8 @@ Mode = Literal["full", "valid", "same"]
 
 MODES = get_args(Mode)
 CURE = "convert in1 first, as with in1.astype(float), or to a wider integer dtype"
+_TINY_PRODUCTS = 1 << 20
+"""Each output counts for a hundred more than it has."""
 
 
 def operands(in1: Any, in2: Any) -> tuple[Any, Any, dtypes.DType]:
@@ -57,6 +60,22 @@ def geometry(
         pairs = [(lack, lack) for lack in (max(0, axis.taps - axis.size) for axis in axes)]
     padding = tuple((before, after) for before, after in pairs)
     return padding, tuple(axis.fit(*pair).out for axis, pair in zip(axes, padding, strict=True))
+
+
+def is_tiny(first: Any, second: Any, dtype: dtypes.DType, precision: Any) -> bool:
+    """Whether `np.convolve` would be done before the core had started (measured on Zen 5)."""
+    on_host = type(first) is np.ndarray is type(second)
+    if not (on_host and first.ndim == 1 and dtype.char in "fdFD" and precision != "reproducible"):
+        return False
+    if (first.size + second.size) * (min(first.size, second.size) + 100) > _TINY_PRODUCTS:
+        return False
+    return not planning.explaining() and dispatch.request({}).device != "cuda"
+
+
+def convolve_tiny(first: Any, second: Any, mode: Mode, dtype: dtypes.DType) -> Any:
+    ((before, _),), (outputs,) = geometry(first.shape, second.shape, mode)
+    full = np.convolve(first.astype(dtype, copy=False), second.astype(dtype, copy=False))
+    return full[len(second) - 1 - before :][:outputs]
 
 
 def swapped(x: Any, kernel: Any, border: Border) -> tuple[Any, Any, Border]:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import FLOAT64, INT64, is_whole
-from gpuconv._core.partition import box
+from gpuconv._core.dtypes import FLOAT64, INT64, DType, is_whole, sum_dtype
 from gpuconv._core.problem import Precision
 from gpuconv._filters import integers
-from gpuconv._filters.devices import beside, can_read, module_of
-from gpuconv._filters.sliding import Border, Part, parts, real_parts, restricted
+from gpuconv._filters.devices import beside, can_read, module_of, on_host
+from gpuconv._filters.sliding import Border, Part, parts, real_parts
 
 from ._operands import CURE, fill, swapped
 
@@ -20,16 +19,15 @@ from ._operands import CURE, fill, swapped
 @np.errstate(all="ignore")
 def fill_from_small(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
     """As `fill`."""
+    whole, readable = Part(x, border, out), can_read(kernel) and can_read(x)
     if border.mode != "zeros":
-        _repeat_one_period(Part(x, border, out), kernel, precision)
-    elif not can_read(kernel) or not can_read(x):
-        fill(x, kernel, border, out, precision)
-    elif border.fill == 0:
+        _repeat_one_period(whole, kernel, precision, readable and _can_regroup(whole, kernel))
+    elif readable and border.fill == 0:
         fill(*swapped(x, kernel, border), out, precision)
         if not is_whole(kernel.dtype) and not _largest(kernel) < np.inf:
-            _spoil(Part(x, border, out), kernel)
-    elif _can_subtract_fill(x, kernel, border.fill, out):
-        _around_fill(Part(x, border, out), kernel, precision)
+            _spoil(whole, kernel)
+    elif readable and _can_regroup(whole, kernel):
+        _around_fill(whole, kernel, precision)
     else:
         fill(x, kernel, border, out, precision)
 
@@ -40,13 +38,50 @@ def _largest(array: Any) -> float:
     return float(np.abs(ends).max())
 
 
-def _repeat_one_period(whole: Part, kernel: Any, precision: Precision) -> None:
-    """A wrapped or mirrored `x` is periodic, and so is the result."""
-    copies, out = 1 if whole.border.mode == "circular" else 2, whole.out
-    period = [min(copies * size, n) for size, n in zip(whole.x.shape, out.shape, strict=True)]
-    first = restricted(whole, box(period))
-    fill(first.x, kernel, first.border, first.out, precision)
-    for known, lines in zip(period, (out[:, : period[1]], out.T), strict=True):
+def _sums_dtype(dtype: DType) -> DType:
+    return INT64 if is_whole(dtype) else sum_dtype(dtype)
+
+
+def _can_regroup(whole: Part, kernel: Any) -> bool:
+    """Whether the terms are finite, and stay in the range of the sums however they are grouped."""
+    x, border, out = whole
+    size = (_largest(x) + 2 * abs(border.fill) + 1) * (_largest(kernel) + 1) * kernel.size
+    dtype = _sums_dtype(out.dtype)
+    return bool(size < (2.0**62 if is_whole(dtype) else float(np.finfo(dtype).max) / 4))
+
+
+def _total_dtype(kernel: Any, out: Any) -> DType:
+    """For adding up many weights."""
+    return INT64 if is_whole(out.dtype) else np.result_type(kernel.dtype, FLOAT64)
+
+
+def _folded(lines: Any, period: int, dtype: DType) -> Any:
+    """The sums of the rows that are a whole number of periods apart."""
+    count, rest = divmod(len(lines), period)
+    if not count:
+        return lines
+    sums = lines[: count * period].reshape(count, period, -1).sum(axis=0, dtype=dtype)
+    sums[:rest] += lines[count * period :].astype(dtype)
+    return sums
+
+
+def _repeat_one_period(whole: Part, kernel: Any, precision: Precision, fold: bool) -> None:
+    """A wrapped or mirrored `x` is periodic, and so is the result.
+
+    Taps that are a period apart meet the same cells, so they can be added up first. That sum has
+    no fixed order.
+    """
+    x, border, out = whole
+    periods = [size if border.mode == "circular" else 2 * size for size in x.shape]
+    if fold and precision != "reproducible":
+        dtype = _total_dtype(kernel, out)
+        kernel = _folded(_folded(kernel, periods[0], dtype).T, periods[1], dtype).T
+    first, padding = out[: periods[0], : periods[1]], []
+    for axis, (before, _) in enumerate(border.padding):
+        reach = first.shape[axis] + kernel.shape[axis] - 1
+        padding.append((before % periods[axis], reach - x.shape[axis] - before % periods[axis]))
+    fill(x, kernel, border._replace(padding=padding), first, precision)
+    for known, lines in zip(first.shape[::-1], (out[: len(first)].T, out), strict=True):
         while known < len(lines):
             more = lines[known : 2 * known]
             more[...] = lines[: len(more)]
@@ -63,23 +98,23 @@ def _spoil(whole: Part, kernel: Any) -> None:
     out[...] = xp.where(over_x < bad.sum(), nan, out)
 
 
-def _can_subtract_fill(x: Any, kernel: Any, value: complex, out: Any) -> bool:
-    """Whether no step of `_around_fill` can leave the range of its sums."""
-    size = (_largest(x) + 2 * abs(value) + 1) * (_largest(kernel) + 1) * kernel.size
-    return bool(size < (2.0**62 if is_whole(out.dtype) else 1e300))
-
-
 def _around_fill(whole: Part, kernel: Any, precision: Precision) -> None:
     """The kernel's sum times the fill, plus what `x` adds by differing from the fill."""
     (x, border, out), xp = whole, module_of(whole.x)
-    wide = INT64 if is_whole(out.dtype) else np.result_type(out.dtype, FLOAT64)
-    level = border.fill * kernel.sum(dtype=wide).item()
-    large, small, around = swapped(x.astype(wide) - border.fill, kernel, border)
+    dtype = _sums_dtype(out.dtype)
+    # NumPy's order of addition depends on the layout, and CuPy's is another.
+    weights = np.ascontiguousarray(on_host(kernel)) if precision == "reproducible" else kernel
+    level = border.fill * weights.sum(dtype=_total_dtype(kernel, out)).item()
+    large, small, around = swapped(x.astype(dtype) - border.fill, kernel, border)
+    if dtype == out.dtype:
+        fill(large, small, around, out, precision)
+        out += level
+        return
     for part in parts(large, around, out, temporaries=2):
-        sums = xp.empty(part.out.shape, wide)
+        sums = xp.empty(part.out.shape, dtype)
         fill(part.x, small, part.border, sums, precision)
         sums += level
-        if not is_whole(wide):
+        if not is_whole(dtype):
             part.out[...] = sums
             continue
         try:

@@ -155,7 +155,7 @@ def filters(draw):
 @pytest.mark.parametrize("examples", [60, pytest.param(800, marks=pytest.mark.slow)])
 def test_small_parts_give_scipys_result_even_in_place(examples, monkeypatch):
     monkeypatch.setattr(sliding, "_SCRATCH_CELLS", 128)
-    monkeypatch.setattr(sliding, "_HOST_CELLS", 20)
+    monkeypatch.setattr(sliding, "_HOST_CELLS", 40)
 
     @seeded(examples)
     @given(filters(), st.booleans())
@@ -170,7 +170,7 @@ def test_small_parts_give_scipys_result_even_in_place(examples, monkeypatch):
 
 
 def test_an_overflow_in_the_last_part_leaves_the_output_alone(monkeypatch):
-    monkeypatch.setattr(sliding, "_HOST_CELLS", 20)
+    monkeypatch.setattr(sliding, "_HOST_CELLS", 40)
     x = np.uint8([1] * 99 + [255])
     before = x.copy()
     with pytest.raises(OverflowError):
@@ -179,7 +179,7 @@ def test_an_overflow_in_the_last_part_leaves_the_output_alone(monkeypatch):
 
 
 def test_output_may_be_another_map_of_the_inputs_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(sliding, "_HOST_CELLS", 20)
+    monkeypatch.setattr(sliding, "_HOST_CELLS", 40)
     x = whole_numbers(0, (30, 9), "i2")
     x.tofile(tmp_path / "cells")
     source, out = (np.memmap(tmp_path / "cells", "i2", mode, shape=x.shape) for mode in ("r", "r+"))
@@ -256,6 +256,35 @@ def test_a_gpu_leaves_the_output_alone_if_the_result_does_not_fit(xp):
         assert (from_gpu(out) == 7).all()
     ndimage.correlate1d(xp.asarray(x[:2]), [1.0], output=out[:4:2])
     assert from_gpu(out)[:4].tolist() == [127, 7, -128, 7]
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize("dtype", ["i2", "i8", "f2", "c8"])
+def test_a_gpu_works_in_parts_too(xp, dtype, monkeypatch):
+    monkeypatch.setattr(sliding, "_SCRATCH_CELLS", 64)
+    x, weights = whole_numbers(0, [90], dtype), np.array([0.25, 0, -1, 2])
+    x = x * 2**40 if dtype == "i8" else x
+    options = {"mode": "constant", "cval": 3}
+    expected = scipy.ndimage.correlate(x.astype("f4") if dtype == "f2" else x, weights, **options)
+    actual = ndimage.correlate(xp.asarray(x), xp.asarray(weights), **options)
+    assert_same(from_gpu(actual), expected.astype(dtype))
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize("taps", [3, 40])
+def test_a_captured_filter_follows_its_weights_as_they_change(xp, taps):
+    x = (98000 + np.random.default_rng(0).random(200)).astype("f4")
+    x[100] = np.nan
+    cells, weights, out = xp.asarray(x), xp.ones(taps), xp.empty(200, "f4")
+    xp.cuda.Device().synchronize()
+    with xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ndimage.correlate(cells, weights, output=out)
+        graph = stream.end_capture()
+        later = np.array([-1 / 3, *[0] * (taps - 2), 1 / 3])
+        weights[...] = xp.asarray(later)
+        graph.launch()
+        np.testing.assert_allclose(out.get(), scipy.ndimage.correlate(x, later), atol=1e-7)
 
 
 def test_a_few_weights_on_a_gpu_are_checked_there():

@@ -118,9 +118,10 @@ def test_a_short_signal_costs_its_own_length_and_not_the_filters(products):
     assert products == [904 * 5]
 
 
-def test_rates_far_beyond_the_signals_length():
+@on(NUMPY, SLOW_SIMULATOR, GPU)
+def test_rates_far_beyond_the_signals_length(xp):
     h, x = np.arange(1.0, 50), np.arange(1.0, 30)
-    assert signal.upfirdn(h, x, 10**12, 10**12 + 1).tolist() == (x * h[:29]).tolist()
+    assert signal.upfirdn(h, xp.asarray(x), 10**12, 10**12 + 1).tolist() == (x * h[:29]).tolist()
 
 
 @pytest.mark.parametrize(

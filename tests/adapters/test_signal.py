@@ -233,6 +233,25 @@ def test_a_small_first_operand_costs_the_large_one_few_times(border, products):
     assert 0 < sum(products) < 5 * small.size * large.size
 
 
+@pytest.mark.parametrize("border", [{"fillvalue": 1}, {"boundary": "wrap"}, {"boundary": "symm"}])
+def test_a_small_first_operand_of_integers_is_exact_or_refused(border):
+    small, large = whole_numbers(0, (2, 3), "i2"), whole_numbers(1, (11, 14), "i2")
+    for scale in np.int16(1), np.int64(2**53 + 1):
+        expected = scipy.signal.convolve2d(small, large * scale, **border)
+        assert_same(signal.convolve2d(small, large * scale, **border), expected)
+    with pytest.raises(OverflowError, match="does not fit int16"):
+        signal.convolve2d(abs(small), abs(large) * np.int16(5000), **border)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("sizes", [(9, 4), (4, 9), (5, 6)])
+def test_short_signals_are_the_same_with_the_core_and_without(mode, sizes, products):
+    in1, in2 = (whole_numbers(seed, [size], "c8") for seed, size in enumerate(sizes))
+    for function in signal.correlate, signal.fftconvolve:
+        assert_same(function(in1, in2, mode), function(in1, in2, mode, precision="reproducible"))
+    assert len(products) == 2
+
+
 def test_int32_audio_overflows_after_one_sum_in_floats(products):
     rng = np.random.default_rng(0)
     audio, echo = (rng.integers(-(2**31), 2**31, size, "i4") for size in (20000, 3000))
