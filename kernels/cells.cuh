@@ -20,6 +20,24 @@ __device__ inline bfloat16_t round_to_bfloat16(float value) {
 #endif
 }
 
+// To float, such that rounding on to bfloat16 amounts to one rounding. An inexact result takes the
+// neighbour whose last bit is set, so it is never a tie afterwards.
+template <class From>
+__device__ float round_to_odd(From value) {
+  if constexpr (same<From, float> || sizeof(From) < 4) {
+    return float(value);
+  } else {
+    double wide = double(value);
+    if constexpr (!same<From, double>) {  // Low bits that a double may drop only leave a trace.
+      if (wide >= 0x1p53 || wide <= -0x1p53)
+        wide = double(value >> 12 << 12 | (value & 4095 ? 2048 : 0));
+    }
+    const float rounded = float(wide);
+    const bool above = rounded > wide, below = rounded < wide, beyond = wide > 0 ? above : below;
+    return __uint_as_float((__float_as_uint(rounded) - beyond) | (above || below));
+  }
+}
+
 // A template, so that cards without TF32 compile kernels that do not use it.
 template <class Float>
 __device__ Float tf32(Float value) {
@@ -45,7 +63,7 @@ __device__ To convert(From value) {
   } else if constexpr (same<To, float16_t>) {
     return {to_float16(Either<same<From, double>, double, float>(value))};
   } else if constexpr (same<To, bfloat16_t>) {
-    return round_to_bfloat16(float(value));
+    return round_to_bfloat16(round_to_odd(value));
   } else {
     return To(value);
   }

@@ -13,7 +13,7 @@ from gpuconv._cuda.model import Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
-from . import copy, direct, fold, fourier, separable
+from . import copy, direct, fold, fourier, irregular, missing, separable
 from .gemm import gemm
 from .task import GpuAlgorithm, Task
 from .tile import split, tile
@@ -26,6 +26,10 @@ ALGORITHMS: dict[str, GpuAlgorithm] = {
     **gemm.ALGORITHMS,
     "fft": fourier.ALGORITHM,
 }
+
+
+def _table(task: Task) -> dict[str, GpuAlgorithm]:
+    return irregular.ALGORITHMS if task.problem.irregular else ALGORITHMS
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,9 @@ class Recorder:
         program.extent = max(len(a.reach) + abs(a.before) + a.size for a in problem.axes)
         if weight and weight.slot >= 0 and problem.result != "weight":
             program.weight_slot = weight.slot
-        if problem.dtype.kind == "c":
+        if problem.omit_nan:
+            missing.record(program, problem, operands, self.run)
+        elif problem.dtype.kind == "c":
             run_complex(problem, operands, self)
         elif problem.transposed and problem.maps_padding:
             fold.record(program, problem, operands, lambda *task: self.solve(Task(*task)))
@@ -66,14 +72,17 @@ def configurations(card: Card, job: Job, thorough: bool = False) -> list[Configu
     """Every way to run a job, the cheapest first. Its tasks are alike, so one speaks for all."""
     tasks: list[Task] = []
     job(Recorder(copies := Program(card), tasks.append))
-    found = algorithm.configurations(ALGORITHMS, tasks[0], thorough)
+    found = algorithm.configurations(_table(tasks[0]), tasks[0], thorough)
     return [one._replace(seconds=copies.seconds + one.seconds * len(tasks)) for one in found]
 
 
 def record(card: Card, job: Job, configuration: Configuration) -> Program:
     """Raises `Unsupported` if the configuration's algorithm cannot run the job."""
-    program, chosen = Program(card), ALGORITHMS[configuration.algorithm]
-    job(Recorder(program, lambda task: algorithm.build(chosen, task, configuration)))
+
+    def build(task: Task) -> None:
+        algorithm.build(_table(task)[configuration.algorithm], task, configuration)
+
+    job(Recorder(program := Program(card), build))
     return program
 
 
