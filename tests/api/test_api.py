@@ -294,9 +294,11 @@ class TestDtypes:
             (np.uint8, [0.1], np.float64),
         ],
     )
-    def test_a_list_takes_on_the_precision_of_the_other_operand(self, dtype, values, result):
+    def test_only_a_list_of_weights_takes_on_the_other_s_precision(self, dtype, values, result):
         assert_equal(gc.conv1d(np.ones(1, dtype), values), np.array(values, result))
-        assert_equal(gc.conv1d(values, np.ones(1, dtype)), np.array(values, result))
+        assert_equal(
+            gc.conv1d(values, np.ones(1, dtype)), gc.conv1d(np.array(values), np.ones(1, dtype))
+        )
 
     @pytest.mark.parametrize(("dtype", "large"), [(np.float16, 2048), (bfloat16, 256)])
     def test_halves_sum_in_float32_and_round_once_after_the_bias(self, dtype, large):
