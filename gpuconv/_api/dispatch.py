@@ -12,7 +12,7 @@ from gpuconv._core import caches, dtypes
 from gpuconv._core.call import Call, Settings, Spec
 from gpuconv._core.problem import Precision
 from gpuconv._cuda import runtime
-from gpuconv._plan import planner
+from gpuconv._plan import guards, planner
 from gpuconv._plan.host import Step
 from gpuconv._plan.plan import Plan
 from gpuconv._plan.request import Request
@@ -166,6 +166,7 @@ def _checked(invocation: Invocation, out: Any) -> tuple[Call, list[Any], Request
     call = describe(settings, *specs, *options)
     if out is not None:
         _check_out(call, out)
+        call = call.into(dtypes.native(out.dtype))
     return call, [array for array in values if array is not None], asked
 
 
@@ -176,9 +177,10 @@ def _plan(invocation: Invocation, out: Any) -> tuple[Step, bool]:
 
     def rerun(device: str, moved: Sequence[Any], out: Any) -> Any:
         settled: Any = {**common, "device": device, "out": out}
-        return run(describe, names, (*moved, None)[: len(names)], options, settled)
+        return run(guards.vetted(describe), names, (*moved, None)[: len(names)], options, settled)
 
-    return planner.step(call, arrays, out, asked, rerun)
+    step, lasting = planner.step(call, arrays, out, asked, rerun)
+    return guards.guarded(call, arrays, step), lasting
 
 
 def plan(invocation: Invocation) -> Plan:
