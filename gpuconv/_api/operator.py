@@ -123,6 +123,8 @@ class Operator:
         """The adjoint on a flat vector, or on a matrix with one column."""
         return self._on_vector("rmatvec", self.adjoint, y, self.output_shape)
 
+    _matvec, _rmatvec = matvec, rmatvec  # What `pylops.LinearOperator` calls on what it wraps.
+
     def _on_vector(self, name: str, apply: Callable[[Any], Any], vector: Any, shape: Shape) -> Any:
         self._require_linear(name)
         if self._weights[1] is not None:

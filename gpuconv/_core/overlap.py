@@ -52,10 +52,10 @@ def overlaps(a: Any, b: Any) -> bool:
         return False
     if not any(on_host):  # CuPy's own test compares allocations, and DLPack imports have their own.
         return _share(*(np.asarray(_Cells(array, array.data.ptr)) for array in (a, b)))
-    return _share(a, b) or same_file(a, b)
+    return _share(a, b) or _same_file(a, b)
 
 
-def same_file(a: Any, b: Any) -> bool:
+def _same_file(a: Any, b: Any) -> bool:
     """Whether two arrays hold the same bytes of a file, whatever their addresses."""
     if not (_may_be_mapped(b) and _may_be_mapped(a)):
         return False

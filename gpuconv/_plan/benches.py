@@ -25,9 +25,10 @@ _PERIOD = 65_537
 """Seeded data repeats after this many cells. It is prime, so that no two rows or planes agree."""
 
 
-def seeded(cells: int, dtype: DType, seed: int) -> Array:
+def seeded(problem: Problem, cells: int, dtype: DType, seed: int) -> Array:
     """Whole numbers so small that their sums are exact in any order."""
-    parts = np.random.default_rng(seed).integers(0 if dtype.kind in "bu" else -2, 3, (2, _PERIOD))
+    lowest = 0 if dtype.kind in "bu" or problem.omit_nan else -2  # Rescaling allows no negative.
+    parts = np.random.default_rng(seed).integers(lowest, 3, (2, _PERIOD))
     return np.resize(
         (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype), cells
     )
@@ -76,7 +77,7 @@ class CpuBench:
             if shape is not None:
                 last = problem.channels_last and role not in ("weight", "bias")
                 arrays[role] = empty_planes(_NumPy(), shape, dtype, last)
-                arrays[role][...] = seeded(prod(shape), dtype, len(arrays)).reshape(shape)
+                arrays[role][...] = seeded(problem, prod(shape), dtype, len(arrays)).reshape(shape)
         written = [arrays[role] for role in (problem.result, "indices") if role in arrays]
 
         def results(run: Callable[[], None]) -> list[Array]:
@@ -145,7 +146,7 @@ class GpuBench:
         for tensor in self.slots:
             start = (tensor.skew + tensor.extent.start) % 16 - tensor.extent.start
             cells = (start + tensor.extent.stop) // tensor.dtype.itemsize + 1
-            memory.append(gpu.upload(seeded(cells, tensor.dtype, tensor.slot)))
+            memory.append(gpu.upload(seeded(self.problem, cells, tensor.dtype, tensor.slot)))
             pointer = memory[-1].data + start
             arrays.append(cupy.ndarray(tensor.shape, tensor.dtype, pointer, tensor.strides))
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpuconv._core.call import Call, merged_stride
 from gpuconv._core.dtypes import Array
 from gpuconv._core.overlap import overlaps
+from gpuconv._core.partition import Region, restrict
 from gpuconv._core.problem import Operands, Problem, Run
 
 Step = Callable[[Sequence[Any], Any], Any]
@@ -86,6 +87,7 @@ def _fill_halves(call: Call, arrays: Sequence[Array], prepare: Callable[[Problem
             array if role in ("weight", "bias") else array[index]
             for role, array in zip(roles, arrays, strict=False)
         ]
-        problem = call.problem.but(batch=call.problem.batch // size * len(half))
+        samples = range(call.problem.batch // size * len(half))
+        problem, _ = restrict(call.problem, Operands.of(), Region(samples))
         part = replace(call, problem=problem, shape=parts[-1].shape)
         _filler(part, parts, prepare)(parts)

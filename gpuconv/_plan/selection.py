@@ -36,7 +36,7 @@ class Selection:
             named = [one for one in self.listed if asked in (one.algorithm, one.name)]
             return named, "asked for by name"
         menu = [one for one in self.listed if one.on_menu and one.algorithm not in UNPROVEN]
-        if asked == "auto" or self._bench.problem.empty:
+        if asked == "auto" or len(self.listed) == 1 or self._bench.problem.empty:
             return menu, "the lowest modelled cost"
         if fastest := self._fastest():
             return [fastest, *menu], "the fastest when timed"
