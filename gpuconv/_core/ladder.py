@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 from .geometry import Axis
 from .lowering import real_problem
+from .missing import paired
 from .problem import Operands, Problem
 
-Rung = Literal["complex", "circular", "folded", "plain"]
+Rung = Literal["missing", "complex", "circular", "folded", "plain"]
 
 
 def _wraps_around(axis: Axis) -> bool:
@@ -16,6 +17,8 @@ def _wraps_around(axis: Axis) -> bool:
 
 def rung(problem: Problem) -> Rung:
     """Which rewrite comes next."""
+    if problem.omit_nan:
+        return "missing"
     if problem.dtype.kind == "c":
         return "complex"
     if not (problem.transposed and problem.maps_padding):
@@ -48,6 +51,8 @@ def as_circular_convolution(
 def plain_problem(problem: Problem) -> Problem:
     """The one at the foot of the ladder, for costing."""
     match rung(problem):
+        case "missing":
+            return paired(problem)
         case "complex":
             return plain_problem(real_problem(problem))
         case "circular":

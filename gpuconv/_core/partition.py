@@ -155,7 +155,7 @@ def restrict(
     n, g, k, c = (slice(None) if some is None else as_slice(some) for some in block[:4])
     outputs, taps, cells = (slices(ranges or ()) for ranges in block[4:])
     x, y = (n, g, c, *cells), (n, g, k, *outputs)
-    indices = Operands(x, y, (g, k, c, *taps), (g, c if problem.transposed else k), y, x)
+    indices = Operands(x, y, (g, k, c, *taps), (g, c if problem.transposed else k), y, x, y)
     pairs = zip(operands, indices, strict=True)
     return part, Operands(*(None if array is None else array[index] for array, index in pairs))
 

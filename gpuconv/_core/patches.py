@@ -1,8 +1,8 @@
 """Copying out the padded input that one block reads."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from itertools import pairwise, product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice, pairwise, product
 from math import gcd
 from typing import Any
 
@@ -35,23 +35,38 @@ def compact(axis: Axis) -> tuple[Axis, list[range]]:
     return Axis(cells, axis.taps, axis.taps, 1, 0, axis.out), by_output
 
 
+def padding_runs(positions: range, size: int, mode: PaddingMode) -> Iterator[tuple[range, range]]:
+    """Runs of ascending positions, each with the evenly spaced cells that it stands for.
+
+    Zero padding is in no run. One cell for many positions is repeated.
+
+    >>> list(padding_runs(range(-2, 5), 4, "reflect"))
+    [(range(-2, 0), range(2, 0, -1)), (range(0, 4), range(0, 4)), (range(4, 5), range(2, 3))]
+    """
+    real = inside(positions, size)
+    for side in (range(real.start), real, range(real.stop, len(positions))):
+        some = positions[as_slice(side)]
+        if some and side is real:
+            yield some, some
+        elif some and mode != "zeros":
+            cells = sources(some, size, mode)
+            steps = np.diff(cells)
+            turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
+            for start, stop in pairwise(chain([0], map(int, turns), [len(some)])):
+                first, last = int(cells[start]), int(cells[stop - 1])
+                step = (last - first) // max(1, stop - start - 1) or 1
+                yield some[start:stop], range(first, last + step, step)
+
+
 def _runs(positions: range, size: int, mode: PaddingMode) -> list[tuple[slice, slice]] | None:
     """Pairs of a slice of the positions and the cells that it holds. None if there are many."""
-    real = inside(positions, size)
-    runs = [(as_slice(real), as_slice(positions[as_slice(real)]))] if real else []
-    for side in (range(real.start), range(real.stop, len(positions))) if mode != "zeros" else ():
-        if not side:
-            continue
-        cells = sources(positions[as_slice(side)], size, mode)
-        steps = np.diff(cells)
-        turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
-        if len(runs) + len(turns) >= _MAX_RUNS:
-            return None
-        for start, stop in pairwise([0, *turns.tolist(), len(side)]):
-            first, last = int(cells[start]), int(cells[stop - 1])
-            step = (last - first) // max(1, stop - start - 1) or 1  # A repeated cell broadcasts.
-            runs.append((as_slice(side[start:stop]), as_slice(range(first, last + step, step))))
-    return runs
+    runs = list(islice(padding_runs(positions, size, mode), _MAX_RUNS + 1))
+    if len(runs) > _MAX_RUNS:
+        return None
+    return [
+        (slice(positions.index(some[0]), positions.index(some[-1]) + 1), as_slice(cells))
+        for some, cells in runs
+    ]
 
 
 def _table(held: list[range], axis: Axis) -> NDArray[np.intp]:

@@ -1,6 +1,7 @@
 """Cutting a problem into smaller ones, to bound scratch or to stream arrays through a GPU."""
 
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,10 @@ def run_in_parts(
     with np.errstate(all="ignore"):
         if problem.nbytes <= limit_bytes:
             _run_into(problem, operands, run)
+        elif problem.irregular:  # Its indices and its windows belong to whole planes.
+            planes = problem.batch, problem.groups
+            shape = block_shape(planes, limit=limit_bytes * prod(planes) / problem.nbytes)
+            run_each(partial(_run_planes, problem, operands, run), cut(box(planes), shape), spread)
         elif problem.kind == "grad_weight":
             _sum_parts(problem, operands, limit_bytes, run, spread)
         elif rung(problem) == "circular":
@@ -62,6 +67,10 @@ def _run_into(problem: Problem, operands: Operands[Any], run: RunPart) -> None:
         result = np.empty_like(target, problem.dtype)
         run(problem, operands._replace(**{problem.result: result}))
         write(result, target, problem.dtype)
+
+
+def _run_planes(problem: Problem, operands: Operands[Any], run: RunPart, planes: Block) -> None:
+    _run_into(*restrict(problem, operands, Region(planes[0], planes[1])), run)
 
 
 def _part_bytes(problem: Problem, shape: Shape) -> int:

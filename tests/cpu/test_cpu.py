@@ -1,5 +1,6 @@
 """What the NumPy path promises beyond right answers on ordinary data."""
 
+import gc
 import tracemalloc
 from functools import partial
 
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 
 import gpuconv
-from gpuconv._cpu.algorithms import direct
+from gpuconv._core import caches
+from gpuconv._cpu.algorithms import direct, forward
 from gpuconv._cpu.runtime import scratch
 
 LIMIT = 256 << 20
@@ -75,6 +77,8 @@ LARGE_CALLS = {
         virtual(1, 3000, 9),
         (3000, 3000, 9),
     ),
+    "many-taps": (gpuconv.conv, virtual(1, 1, 140_000), ones((1, 1, 70_000))),
+    "avg-global-planes": (gpuconv.avg_pool, virtual(1, 1200, 512, 512), (512, 512)),
     "max": (gpuconv.max_pool, virtual(*WIDE), (2, 2)),
     "max-global": (gpuconv.max_pool, virtual(*WIDE), WIDE[2:]),
     "avg": (gpuconv.avg_pool, virtual(*WIDE, dtype="u1"), (1, 2), 1),
@@ -177,3 +181,65 @@ def test_a_circular_adjoint_needs_no_fold(padding, dtype, monkeypatch):
     monkeypatch.delattr("gpuconv._cpu.algorithms.fold_in_parts")
     for name, x in every_algorithm(gpuconv.conv_grad_input, *call, **options):
         np.testing.assert_allclose(x, expected, err_msg=name)
+
+
+@pytest.mark.parametrize("values", [[np.nan], [np.inf], [np.inf, -np.inf, np.nan]])
+def test_bad_cells_under_a_large_kernel_give_what_their_products_do(values):
+    rng = np.random.default_rng(0)
+    x, weight = rng.random((2, 150, 150)), rng.random((1, 2, 21, 21)) - 0.1
+    x.flat[rng.choice(x.size, 24)] = np.resize(values, 24)
+    weight[..., 3, :] = 0
+    call, options = (x, weight, np.ones(1)), {"padding": 10, "padding_mode": "reflect"}
+    expected = gpuconv.conv2d(*call, precision="reproducible", device="cpu", **options)
+    assert np.isfinite(expected).any() and np.isnan(expected).any()
+    for name, y in every_algorithm(gpuconv.conv2d, *call, **options):
+        np.testing.assert_allclose(y, expected, err_msg=name)
+
+
+def test_huge_values_are_finite():
+    with np.errstate(all="ignore"):
+        assert forward.finite(np.float32([3e38, -3e38, 1]))
+        assert not any(forward.finite(np.float32([3e38, bad])) for bad in (np.inf, np.nan))
+
+
+@pytest.mark.parametrize("precision", ["full", "reproducible"])
+@pytest.mark.parametrize(
+    ("shape", "weight_shape", "stride"),
+    [((2, 64, 1, 1), (64, 8, 16, 16), 1), ((2, 6, 40), (6, 1, 1024), 256)],
+)
+def test_lopsided_transposed_convolutions_scatter(shape, weight_shape, stride, precision):
+    rng = np.random.default_rng(0)
+    call = gpuconv.conv_transpose, rng.random(shape), rng.random(weight_shape)
+    options = {"stride": stride, "precision": precision}
+    assert gpuconv.explain(*call, device="cpu", **options).algorithm == "scatter"
+    results = dict(every_algorithm(*call, **options))
+    tolerance = 1e-12 if precision == "full" else 0
+    np.testing.assert_allclose(results["scatter"], results["direct"], rtol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["max_pool", "min_pool"])
+@pytest.mark.parametrize("values", [[0, 1, 2], [-np.inf, np.inf], [0.0, -0.0], [1, 2, np.nan]])
+def test_wide_windows_find_the_first_winner(name, values):
+    x = np.random.default_rng(0).choice(np.float32(values), (2, 40, 300))
+    call = getattr(gpuconv, name), x, (5, 70), (2, 3), (2, 30)
+    results = dict(every_algorithm(*call, return_indices=True))
+    for got, expected in zip(results["separable"], results["direct"], strict=True):
+        assert got.tobytes() == expected.tobytes()
+    y, indices = results["direct"]
+    assert np.take_along_axis(x.reshape(2, -1), indices.reshape(2, -1), 1).tobytes() == y.tobytes()
+
+
+def test_plans_keep_nothing_of_the_size_of_an_image():
+    cells = ones(700 * 700)
+    options = {"count_include_pad": False, "device": "cpu", "algorithm": "separable"}
+    caches.clear()
+    tracemalloc.start()
+    try:
+        for width in range(680, 700):
+            gpuconv.avg_pool2d(cells[: 700 * width].reshape(700, width), 3, 1, 1, **options)
+        scratch._idle.clear()
+        gc.collect()
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < cells.nbytes

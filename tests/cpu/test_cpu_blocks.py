@@ -20,7 +20,9 @@ from gpuconv._cpu.algorithms import (
     direct,
     forward,
     fourier,
+    gemm,
     layouts,
+    scatter,
     weight_gradient,
     winograd,
 )
@@ -37,6 +39,8 @@ LOW_LIMITS = [
     (layouts, {"_BLOCK_BYTES": 2048, "_WIDE": 8, "_CHANNELS_TOGETHER": 2, "MAX_TERMS": 100}),
     (forward, {"_KEPT_WEIGHT_BYTES": 1024}),
     (weight_gradient, {"_SUM_BYTES": 512}),
+    (scatter, {"_CELLS": 64, "_MAX_CELLS": 8192}),
+    (gemm, {"_MENDING_COST": 0}),
     (winograd, {"_BLOCK_BYTES": 2048}),
     (fourier, {"_TILE_BYTES": (4096,)}),
     (pooling, {"_CELLS": 128, "_MIN_WINDOWS": 32}),

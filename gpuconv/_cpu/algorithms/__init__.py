@@ -13,11 +13,24 @@ from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.ladder import as_circular_convolution, plain_problem, rung
 from gpuconv._core.lowering import real_problem, run_complex
 from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._cpu import missing
 from gpuconv._cpu.folding import fold_in_parts
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.results import fill_with_bias
 
-from . import direct, fourier, gather, gemm, interleaved, phases, toeplitz, winograd
+from . import (
+    direct,
+    fourier,
+    gather,
+    gemm,
+    interleaved,
+    irregular,
+    phases,
+    scatter,
+    toeplitz,
+    winograd,
+)
+from .axes import on_axes, or_turned, with_axes, without_unit_axes
 from .pooling import direct as pooling
 from .pooling import separable
 
@@ -89,14 +102,13 @@ def _on_blas(banded: bool) -> CpuAlgorithm:
     return Algorithm(offers, build)
 
 
-_DIRECT = _one_way(direct.seconds, direct.prepare)
 _GATHER = _one_way(gather.seconds, gather.prepare)
 _CONVOLUTION: dict[str, CpuAlgorithm] = {
-    # Unlike the others, it also takes an input gradient that no window reaches.
-    "direct": Algorithm(_DIRECT.offers, _with_phases(_DIRECT).build),
+    "direct": _with_phases(_one_way(direct.seconds, direct.prepare)),
     "gather": _with_phases(_GATHER),
-    "im2col": _on_blas(banded=False),
-    "banded": _on_blas(banded=True),
+    "im2col": or_turned(_on_blas(banded=False)),
+    "banded": or_turned(_on_blas(banded=True)),
+    "scatter": _one_way(scatter.seconds, scatter.prepare),
     "toeplitz": _with_phases(_one_way(toeplitz.seconds, toeplitz.prepare)),
     "winograd": _with_phases(_one_way(winograd.seconds, winograd.prepare)),
     "fft": _with_phases(_one_way(fourier.seconds, fourier.prepare)),
@@ -108,7 +120,16 @@ _POOLING: dict[str, CpuAlgorithm] = {
 }
 
 
+def _best(problem: Problem) -> Run:
+    return _prepare(problem, configurations(problem)[0]._replace(seconds=0))
+
+
+_IRREGULAR = {"direct": _one_way(irregular.seconds, partial(irregular.prepare, plain=_best))}
+
+
 def _table(problem: Problem) -> dict[str, CpuAlgorithm]:
+    if problem.irregular:
+        return _IRREGULAR
     return _POOLING if problem.pooling else _CONVOLUTION
 
 
@@ -117,6 +138,7 @@ def configurations(problem: Problem, thorough: bool = False) -> list[Configurati
     """Every way to run a problem, the cheapest first."""
     if problem.empty:
         return [Configuration("direct")]
+    problem = with_axes(problem, without_unit_axes(problem))
     task, runs = plain_problem(problem), problem.flops / real_problem(problem).flops
     found = algorithm.configurations(_table(task), task, thorough)
     return [one._replace(seconds=one.seconds * runs) for one in found]
@@ -132,8 +154,12 @@ def _prepare(problem: Problem, configuration: Configuration) -> Run:
     """A part of a problem may not suit the algorithm of the whole. Then it gets the best one."""
     if not problem.products:
         return lambda views: fill_with_bias(problem, getattr(views, problem.result), views.bias)
+    if len(kept := without_unit_axes(problem)) < problem.rank:
+        return on_axes(_prepare(with_axes(problem, kept), configuration), problem.rank, kept)
     host, table = _Host(configuration), _table(problem)
     match rung(problem):
+        case "missing":
+            return missing.prepare(problem, partial(_prepare, configuration=configuration), _best)
         case "complex":
             return lambda operands: run_in_parts(problem, operands, _PART_BYTES, host.run_complex)
         case "circular":

@@ -5,14 +5,24 @@ from functools import cache, partial
 from math import prod
 from typing import Any
 
-from gpuconv._core.algorithm import Offer
-from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole
-from gpuconv._core.partition import Block, Region, block_shape, box, cube_shape, cut, restrict
-from gpuconv._core.problem import Operands, Problem, Run, Shape, swap, swap_operands
+import numpy as np
 
-from . import direct, forward, layouts, weight_gradient
+from gpuconv._core.algorithm import Offer
+from gpuconv._core.caches import cached
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole
+from gpuconv._core.lowering import empty_planes
+from gpuconv._core.partition import Block, Region, block_shape, box, cube_shape, cut, restrict
+from gpuconv._core.patches import Patch
+from gpuconv._core.problem import Operands, Problem, Run, Shape, swap, swap_operands
+from gpuconv._cpu.results import all_finite
+from gpuconv._cpu.runtime.copies import copy
+
+from . import direct, forward, layouts, nonfinite, weight_gradient
 from .layouts import Layout
 from .matrices import Matrices
+
+_MENDING_COST = 2
+"""What `nonfinite` multiplies the time of a banded product by (an estimate)."""
 
 
 def _float_dtype(problem: Problem) -> DType:
@@ -65,7 +75,12 @@ def prepare(problem: Problem, banded: bool, flipped: bool = False, label: str | 
 
 
 def _in_floats(
-    problem: Problem, banded: bool, flipped: bool, label: str | None, dtype: DType
+    problem: Problem,
+    banded: bool,
+    flipped: bool,
+    label: str | None,
+    dtype: DType,
+    check: bool = True,
 ) -> Run:
     oriented = _oriented(problem)
     if _too_wide(oriented):
@@ -75,7 +90,7 @@ def _in_floats(
         found = found or layouts.ranked(oriented, False, dtype, flipped)
         layout = next((layout for layout in found if layout.label == label), found[0])
         if oriented.kind == "conv":
-            run = forward.convolution(oriented, blocks(oriented, layout, dtype), exact)
+            run = forward.convolution(oriented, blocks(oriented, layout, dtype, check), exact)
         else:
             run = weight_gradient.prepare(oriented, layout, dtype)
     return run if oriented is problem else lambda operands: run(swap_operands(operands))
@@ -96,9 +111,33 @@ def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -
     return forward.Blocks(worker, layout.shape, layout.threads, *sizes)
 
 
+@cached
+def _spreading(problem: Problem) -> Run:
+    """With bands, which let a NaN or an Inf leave its windows."""
+    return _in_floats(problem, True, False, None, problem.sum_dtype, check=False)
+
+
+@cached
 def exact(problem: Problem) -> Run:
-    """A convolution that multiplies nothing but its own windows, for blocks with NaN or Inf."""
-    return prepare(problem, banded=False)
+    """For a block with NaN or Inf, which must stay in their windows."""
+    plain, banded = (offers(problem, bands, False, False) for bands in (False, True))
+    by_window = cache(partial(prepare, problem, banded=False))
+    if not banded or plain[0].seconds < _MENDING_COST * banded[0].seconds:
+        return by_window()
+    patch = Patch(problem.axes)
+    part = problem.but(axes=patch.axes, x=problem.sum_dtype)
+
+    def run(operands: Operands[Any]) -> None:
+        if not all_finite(operands.weight):
+            by_window()(operands)
+            return
+        # The finite cells keep their bands, with zeros in place of the others.
+        cells = empty_planes(np, part.shapes.x, part.sum_dtype, part.channels_last)
+        patch.fill(operands.x, cells, copy=copy)
+        _spreading(part)(operands._replace(x=nonfinite.zeroed(cells.copy(order="K"))))
+        nonfinite.mark(part, operands._replace(x=cells), _spreading)
+
+    return run
 
 
 def _magnitude(array: Array | None) -> int:

@@ -3,28 +3,41 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import product
-from math import prod
+from math import gcd, prod
 from typing import Any
 
-from gpuconv._core.caches import ENTRY_BYTES, charge
+from gpuconv._core.caches import ENTRY_BYTES, cached, charge
 from gpuconv._core.dtypes import is_whole
+from gpuconv._core.geometry import Axis, Phase
 from gpuconv._core.partition import phase_problem, trailing
 from gpuconv._core.problem import Operands, Problem, Run
 from gpuconv._core.summation import needs_runs
+from gpuconv._cpu import costs
 from gpuconv._cpu.results import all_finite, fill_with_bias
 
 from . import direct
 from .forward import Prepare
 
 
+@cached
+def _largest_phase(axis: Axis) -> tuple[Phase | None, int]:
+    """The phase with the most taps, and how many there are. Listing thousands would take long."""
+    if (
+        axis.stride <= axis.size
+    ):  # Then each has cells, and none has more taps than the first tap's.
+        count = min(axis.taps, axis.stride // gcd(axis.stride, axis.dilation))
+        return axis.phase(-axis.before % axis.stride), count
+    phases = axis.phases()
+    return max(phases, key=lambda phase: len(phase.taps), default=None), len(phases)
+
+
 def seconds(problem: Problem, model: Callable[[Problem], float | None]) -> float | None:
     """The time of all phases, from a model of the one with the most taps."""
-    per_axis = [axis.phases() for axis in problem.axes]
-    if not all(per_axis):
-        return None
-    largest = [max(phases, key=lambda phase: len(phase.taps)) for phases in per_axis]
+    largest, counts = zip(*map(_largest_phase, problem.axes), strict=True)
+    if None in largest:  # No window reaches any cell.
+        return costs.memory(problem.nbytes)
     part = phase_problem(problem, largest)
-    one, count = model(part), prod(map(len, per_axis))
+    one, count = model(part), prod(counts)
     if one is None:
         return None
     passes = (count + problem.taps / part.taps) / 2

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import ENTRY_BYTES, charge
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, block_shape, box, cut, slices
@@ -41,17 +42,30 @@ def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
     channels, taps = [3], range(4, 4 + problem.rank)
     order = (0, 1, 2, *taps, *channels) if layout.taps_major else (0, 1, 2, *channels, *taps)
 
-    def plan(block: Block) -> Matrices:
-        # A band that overhangs would multiply zeros by cells that may be NaN.
-        fits = not layout.band or len(block[3:][layout.axis]) % layout.band == 0
-        return Matrices(problem, layout if fits else layout._replace(band=1), dtype, block)
+    def plan(block: Block) -> list[Matrices]:
+        at = 3 + layout.axis % problem.rank
+        whole = len(block[at]) - len(block[at]) % max(1, layout.band)
+        banded, rest = (
+            (*block[:at], some, *block[at + 1 :]) for some in (block[at][:whole], block[at][whole:])
+        )
+        parts = [Matrices(problem, layout, dtype, banded)] if whole else []
+        if rest[at]:
+            # A band that overhangs would multiply zeros by cells that may be NaN. The outputs
+            # left over go without, in no more windows at a time than the block has bands.
+            shape = list(layout.shape)
+            shape[at] //= 1 if layout.form == "rows" else layout.band
+            single = layout._replace(band=1)
+            parts += [Matrices(problem, single, dtype, some) for some in cut(rest, tuple(shape))]
+            charge(len(parts) * ENTRY_BYTES)
+        return parts
 
     grid = Grid(extents, layout.shape, plan, order=(1, 2, 0, *range(3, len(extents))))
 
     def work(operands: Operands[Any], turn: _Turn, scratch: Scratch) -> None:
         for number in turn[1]:
-            scratch.checkpoint()
-            grid[number].add_gradient(operands.x, operands.y, turn[0], scratch)
+            for matrices in grid[number]:
+                scratch.checkpoint()
+                matrices.add_gradient(operands.x, operands.y, turn[0], scratch)
 
     def sum_tiles(operands: Operands[Any], groups: range, filters: range) -> Array:
         shape = (lanes, len(groups), len(filters), *problem.shapes.weight[2:])

@@ -57,17 +57,19 @@ def _block_shape(problem: Problem, extents: Shape) -> Shape:
     return block_shape(extents, limit=min(max(_MIN_WINDOWS, _CELLS // taps), _MAX_WINDOWS))
 
 
-def _first_best(matrix: Array, minimum: bool) -> tuple[Array, Array]:
+def _first_best(matrix: Array, minimum: bool, bits: bool) -> tuple[Array, Array]:
     """`max` and `argmax` along the first axis, at the speed of elementwise operations."""
-    if matrix.shape[1] == 1:
+    windows = np.arange(matrix.shape[1])
+    if matrix.strides[0] == matrix.itemsize:
         row = matrix.argmin(axis=0) if minimum else matrix.argmax(axis=0)
-        return matrix[row, 0], row
+        return matrix[row, windows], row
     best = matrix.min(axis=0) if minimum else matrix.max(axis=0)
     hits = matrix == best
     if isnan(best.max()):
         hits |= np.isnan(matrix)
     ranks = np.arange(len(matrix), 0, -1, dtype=np.min_scalar_type(len(matrix)))
-    return best, len(matrix) - (hits.view(np.uint8) * ranks[:, None]).max(axis=0)
+    row = len(matrix) - (hits.view(np.uint8) * ranks[:, None]).max(axis=0)
+    return matrix.take(row.astype(np.intp) * len(best) + windows) if bits else best, row
 
 
 class _Windows:
@@ -81,18 +83,21 @@ class _Windows:
             block[3:],
         )
         taps = [axis.taps for axis in self._axes]
+        in_order = problem.kind == "avg_pool" and problem.precision == "reproducible"
+        self._taps_inner = taps[-1] >= _SHORT_ROW and not in_order and not problem.channels_last
         self._numbers = np.min_scalar_type(prod(taps)) if prod(taps) < 2**16 else np.dtype(np.intp)
         chunk = block_shape(taps, limit=_CELLS // prod(self._shape))
         self._chunks = Grid(taps, chunk, self._columns)
 
     def _columns(self, taps: Block) -> Columns:
         axes = restricted_axes(self._axes, Region(outputs=self._outputs, taps=taps))
-        order = order_of(len(taps), "taps N G C out")
+        order = order_of(len(taps), "N G C out taps" if self._taps_inner else "taps N G C out")
         return Columns(self._shape[:3], axes, order, self._dtype, self._problem.channels_last)
 
     def _matrices(self, x: Array, blank: Any, scratch: Scratch) -> Iterator[Array]:
         for columns in self._chunks:
-            yield columns.gather(x, scratch, blank).reshape(-1, prod(self._shape))
+            cells, windows = columns.gather(x, scratch, blank), prod(self._shape)
+            yield cells.reshape(windows, -1).T if self._taps_inner else cells.reshape(-1, windows)
 
     def sums(self, x: Array, scratch: Scratch) -> Array:
         total = np.zeros(prod(self._shape), adding_dtype(len(self._chunks), self._dtype))
@@ -111,9 +116,7 @@ class _Windows:
     def search(self, x: Array, scratch: Scratch, bits: bool) -> tuple[Array, Array]:
         minimum, found, done = self._problem.minimum, None, 0
         for matrix in self._matrices(x, worst(self._problem), scratch):
-            best, row = _first_best(matrix, minimum)
-            if bits:
-                best = matrix.take(row.astype(np.intp) * len(best) + np.arange(len(best)))
+            best, row = _first_best(matrix, minimum, bits)
             tap = row.astype(self._numbers) + done
             if found is not None:
                 better = best < found[0] if minimum else best > found[0]

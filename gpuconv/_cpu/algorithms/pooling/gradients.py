@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuconv._core.caches import cached, charge
-from gpuconv._core.dtypes import Array
+from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.geometry import Axis, as_slice
 from gpuconv._core.partition import (
     INDEX_BYTES,
@@ -18,6 +18,7 @@ from gpuconv._core.partition import (
     Region,
     block_shape,
     covering,
+    cube_shape,
     inside,
     restricted_axes,
     slices,
@@ -44,7 +45,7 @@ class Searcher(NamedTuple):
 
     search: Callable[[Problem, Block], Search]
     block_shape: Callable[[Problem, Shape], Shape]
-    """Cuts some windows into blocks that are consecutive in row-major order."""
+    """How many of some windows to search at once."""
     scratch_bytes: int
 
 
@@ -86,9 +87,10 @@ def _add_shares(problem: Problem, cells: Block, planes: Block, block: Block) -> 
 
 def _among(flat: Array, sizes: Shape, cells: Sequence[range]) -> tuple[Array, Array]:
     """Turn indices in a plane into indices in a box of it, and say which of them lie there."""
-    if all(len(some) == size for some, size in zip(cells[1:], sizes[1:], strict=True)):
-        flat -= cells[0].start * prod(sizes[1:])
-        return flat, (flat >= 0) & (flat < prod(map(len, cells)))
+    first, last = (np.ravel_multi_index([some[end] for some in cells], sizes) for end in (0, -1))
+    if last - first + 1 == prod(map(len, cells)):
+        flat -= first
+        return flat, (flat >= 0) & (flat <= last - first)
     positions = zip(np.unravel_index(flat.ravel(), sizes), cells, strict=True)
     found, lengths = [at - some.start for at, some in positions], tuple(map(len, cells))
     within = ((at >= 0) & (at < length) for at, length in zip(found, lengths, strict=True))
@@ -96,15 +98,33 @@ def _among(flat: Array, sizes: Shape, cells: Sequence[range]) -> tuple[Array, Ar
     return moved.reshape(flat.shape), reduce(np.logical_and, within).reshape(flat.shape)
 
 
+def _within(block: Block, part: Block) -> Block:
+    """A part of a block, counted from the start of the whole array."""
+    return tuple(whole[some] for whole, some in zip(block, slices(part), strict=True))
+
+
 def _add_to_winners(
     searcher: Searcher, problem: Problem, cells: Block, planes: Block, block: Block
 ) -> _Add:
-    winners, sizes = Winners(problem, block, searcher.search(problem, block)), problem.shapes.x[3:]
-    shape = tuple(map(len, cells))
+    sizes, shape, extents = problem.shapes.x[3:], tuple(map(len, cells)), tuple(map(len, block))
+
+    def plan(tile: Block) -> tuple[tuple[slice, ...], Winners]:
+        windows = _within(block, tile)
+        return slices(tile), Winners(problem, windows, searcher.search(problem, windows))
+
+    tiles = Grid(extents, searcher.block_shape(problem, extents), plan)
+
+    def find(values: Array, scratch: Scratch) -> Array:
+        if len(tiles) == 1:
+            return np.asarray(tiles[0][1].find(values, scratch, bits=False)[1])
+        flat = scratch.array("winners", extents, INT64)
+        for index, winners in tiles:
+            flat[index] = winners.find(values, scratch, bits=False)[1]
+        return flat
 
     def add(operands: Operands[Any], sums: Sums, scratch: Scratch) -> None:
-        flat = winners.find(operands.values, scratch, bits=False)[1]
-        y, ours = operands.y[winners.index].astype(problem.sum_dtype, copy=False), None
+        flat = find(operands.values, scratch)
+        y, ours = operands.y[slices(block)].astype(problem.sum_dtype, copy=False), None
         if shape[3:] != sizes:
             flat, ours = _among(flat, sizes, cells[3:])
         if prod(shape[:3]) > 1:
@@ -116,6 +136,11 @@ def _add_to_winners(
             sums.scatter(flat[ours], y[ours])
 
     return add
+
+
+def _outermost(shape: Shape) -> int:
+    """The first axis along which a block has more than one cell."""
+    return next((number for number, length in enumerate(shape) if length > 1), 0)
 
 
 def _gradient(problem: Problem, searcher: Searcher | None, block: Block) -> Work:
@@ -130,13 +155,11 @@ def _gradient(problem: Problem, searcher: Searcher | None, block: Block) -> Work
         order = (0, *range(3, len(shape)), 1, 2) if problem.channels_last else None
     else:
         plan = partial(_add_to_winners, searcher, problem, block)
-        chunk = searcher.block_shape(problem, extents)
-
-    def plan_part(part: Block) -> _Add:
-        pairs = zip(reached, slices(part), strict=True)
-        return plan(part[:3], tuple(whole[some] for whole, some in pairs))
-
-    parts = Grid(extents, chunk, plan_part)
+        # Windows add in row-major order, so a chunk is consecutive, and holds whole tiles.
+        tile = searcher.block_shape(problem, extents)
+        outer = _outermost(tile)
+        chunk = block_shape((*tile[: outer + 1], *extents[outer + 1 :]), limit=_PLANE_CELLS // 2)
+    parts = Grid(extents, chunk, lambda part: plan(part[:3], _within(reached, part)))
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
         array = target = operands.x[index]
@@ -155,7 +178,11 @@ def _gradient(problem: Problem, searcher: Searcher | None, block: Block) -> Work
 def prepare(problem: Problem, threads: int, searcher: Searcher) -> Run:
     extents, averaging = problem.shapes.x, problem.kind == "avg_pool_grad"
     shape = block_shape(extents, limit=min(max(_CELLS, prod(extents[3:])), _PLANE_CELLS))
-    shape = shared_evenly(extents, shape, threads, range(len(extents)))
+    if not averaging and shape[3] < min(extents[3], 2 * problem.axes[0].span):
+        # Slabs thinner than the window would search most windows many times.
+        shape = cube_shape((1, 1, 1, *extents[3:]), prod, _PLANE_CELLS, 3)
+    # Cutting no further inwards keeps a block consecutive.
+    shape = shared_evenly(extents, shape, threads, range(_outermost(shape) + 1))
     plan = partial(_gradient, problem, None if averaging else searcher)
     scratch_bytes = (32 if needs_runs(problem) else 16) * prod(shape) + searcher.scratch_bytes
     return run_on_grid(extents, shape, plan, threads, scratch_bytes)

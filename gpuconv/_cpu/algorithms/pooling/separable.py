@@ -9,7 +9,15 @@ import numpy as np
 
 from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.geometry import Axis, round_up
-from gpuconv._core.partition import Block, block_shape, covering, rebased, slices, trailing
+from gpuconv._core.partition import (
+    Block,
+    block_shape,
+    covering,
+    cube_shape,
+    rebased,
+    slices,
+    trailing,
+)
 from gpuconv._core.patches import Patch, compact
 from gpuconv._core.problem import Operands, Problem, Run, Shape
 from gpuconv._cpu import costs
@@ -247,17 +255,21 @@ def _cells(problem: Problem) -> Callable[[Shape], int]:
     return lambda shape: shape[0] * shape[1] * _held(axes, shape[3:])
 
 
-def _block_shape(problem: Problem, extents: Shape, order: Shape | None = None) -> Shape:
+def _cuts(problem: Problem) -> Shape:
+    """The axes in the order in which to cut them."""
+    spatial = range(3, 3 + problem.rank)
+    return (0, *spatial, 1) if problem.channels_last else (0, 1, *spatial)
+
+
+def _block_shape(problem: Problem, extents: Shape) -> Shape:
     nbytes = _SEARCH_BYTES if _searches(problem) else _BLOCK_BYTES
     limit, cost = nbytes // problem.sum_dtype.itemsize, _cells(problem)
     # Rows that blocks share are pooled twice, so a block is at least a few windows high.
     least = [1 + 3 * (axis.span - 1) // axis.stride for axis in real_axes(problem)]
     most = max(4 * _BLOCK_BYTES // problem.sum_dtype.itemsize, 4 * _MAX_WINDOW)
-    if order is None:  # Consecutive blocks can be cut along one axis only.
-        high = cost((1, 1, 1, min(extents[3], least[0]), *extents[4:]))
-        return block_shape(extents, cost, limit=min(max(limit, high), most // 2))
-    shape = block_shape(extents, cost, limit=limit, order=order, least=(1, 1, 1, *least))
-    return block_shape(shape, cost, limit=most // (1 + _searches(problem)), order=order)
+    shape = block_shape(extents, cost, limit=limit, order=_cuts(problem), least=(1, 1, 1, *least))
+    most //= 1 + _searches(problem)
+    return cube_shape(block_shape(shape, cost, limit=most, order=(0, 1)), cost, most, 3)
 
 
 def prepare(problem: Problem) -> Run:
@@ -270,9 +282,7 @@ def prepare(problem: Problem) -> Run:
         plan = _winners
     elif plan is _averages and problem.windows == 1 and not problem.maps_padding:
         plan = _plane_averages
-    spatial = range(3, len(extents))
-    order = (0, *spatial, 1) if problem.channels_last else (0, 1, *spatial)
-    shape = shared_evenly(extents, _block_shape(problem, extents, order), threads, order)
+    shape = shared_evenly(extents, _block_shape(problem, extents), threads, _cuts(problem))
     cell_bytes = 5 * problem.sum_dtype.itemsize + (32 if _searches(problem) else 0)
     scratch_bytes = cell_bytes * _cells(problem)(shape) + SCRATCH_BYTES
     return run_on_grid(extents, shape, partial(plan, problem), threads, scratch_bytes)
