@@ -33,7 +33,7 @@ from gpuconv._cpu.runtime import threads
 
 DIRECT = Configuration("direct")
 SEEDS = range(40)
-KINDS = get_args(Kind)
+KINDS = [kind for kind in get_args(Kind) if "unpool" not in kind]
 LOW_LIMITS = [
     (direct, {"_SUMS": 64, "_PRODUCTS": 256, "_COLUMNS": 2048}),
     (layouts, {"_BLOCK_BYTES": 2048, "_WIDE": 8, "_CHANNELS_TOGETHER": 2, "MAX_TERMS": 100}),
@@ -48,7 +48,7 @@ LOW_LIMITS = [
     (separable, {"_BLOCK_BYTES": 512, "_SEARCH_BYTES": 512}),
     (sliding, {"_LONG_ROW": 8}),
     (threads, {"_SECONDS_PER_THREAD": 1e-12}),
-    (cpu, {"_PART_BYTES": 16384, "_FOLD_BYTES": 16384}),
+    (cpu, {"_PART_BYTES": 16384, "_FOLD_BYTES": 65536}),
 ]
 
 

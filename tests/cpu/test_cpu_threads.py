@@ -90,6 +90,18 @@ def test_a_failure_stops_every_thread_before_the_call_ends(failure, in_helper):
     assert len(ended) == len(started) - 1 < 50_000
 
 
+def test_a_call_within_a_shared_call_keeps_to_its_thread():
+    together, strayed = threading.Barrier(2, timeout=WAIT), []
+
+    def outer(block, scratch):
+        own = threading.get_ident()
+        together.wait()
+        threads.run_blocks(lambda *_: strayed.append(threading.get_ident() != own), range(99), 3, 1)
+
+    threads.run_blocks(outer, range(2), 2, 1)
+    assert strayed == [False] * 198
+
+
 def test_a_call_that_outlasts_another_still_multiplies_on_one_thread():
     entered, first_done = threading.Event(), threading.Event()
 

@@ -87,8 +87,8 @@ def _run_block(problem: Problem, operands: Operands[Any], block: Block, scratch:
     sums = scratch.array("sums", (*part.shapes.x[:3], *lengths), dtype)
     sums.fill(0)
     if part.products:
-        first = [slice(max(0, -axis.before), None) for axis in axes]
-        cells = windows(sums[(..., *first)], axes)
+        first: Any = (..., *[slice(max(0, -axis.before), None) for axis in axes])
+        cells = windows(sums[first], axes)
         terms = scratch.array("columns", cells.shape, dtype, order_of(rank, "G N out C taps"))
         steps = [(cells[step], terms[step]) for step in _steps(_shapes_only(part.axes))]
         for _ in (_each_filter if _in_order(problem) else _all_filters)(views, terms):

@@ -122,13 +122,18 @@ class _Team:
 
     def _serve(self) -> None:
         np.seterr(all="ignore")
+        _thread.in_team = True
         with ExitStack() as stack:
             blas.lower(stack, per_thread=True)
             while True:
                 self.jobs.get()()
 
 
-_team = _Team()
+class _Thread(threading.local):
+    in_team = False
+
+
+_team, _thread = _Team(), _Thread()
 
 
 def _after_fork() -> None:
@@ -154,6 +159,8 @@ def run_blocks(
 
     `work` multiplies matrices with `blas.matmul`.
     """
+    if _thread.in_team:  # The helpers are busy with the call that this one is part of.
+        return _share(work, blocks, _team, 0)
     threads = min(threads, len(blocks), int(_SCRATCH_BYTES / scratch_bytes))
     if threads > 1:
         threads = min(threads, *blas.allowed_threads() or [_usable_cores()])
@@ -203,6 +210,7 @@ def _share(
 
     team.hire(helpers)
     try:
+        _thread.in_team = True
         for seat in seats:
             team.jobs.put(partial(assist, seat))
         drain(todo.popleft)
@@ -210,5 +218,7 @@ def _share(
     except BaseException as failure:
         failures.append(failure)
         wait()
+    finally:
+        _thread.in_team = False
     if failures:
         raise failures[0]
