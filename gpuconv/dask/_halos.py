@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from gpuconv._core.geometry import Axis, PaddingMode, ceil_div, sources
+from gpuconv._core.geometry import Axis, ceil_div
+from gpuconv._core.patches import padding_runs
 from gpuconv._core.problem import Shape
 
 
@@ -66,39 +67,21 @@ def blocks(axis: Axis, chunks: Shape, outputs: Sequence[range]) -> list[Block]:
 def _block(axis: Axis, outputs: range, edges: list[int]) -> Block:
     part = axis.part(outputs)
     first, end = part.reach.start, part.end
+    runs = padding_runs(range(first, end), axis.size, axis.mode)
+    pieces = [piece for run in runs for piece in _by_chunk(*run, edges)]
+    if axis.mode != "zeros":
+        return Block(outputs, pieces, (0, 0), first)
     start, stop = (min(max(edge, first), end) for edge in (0, axis.size))
-    real = list(_real(range(start, stop), edges))
-    if axis.mode == "zeros":
-        # A block of nothing but padding still takes its dtype and its device from a chunk.
-        return Block(outputs, real or [Piece(0, range(0), 0)], (start - first, end - stop), start)
-    sides = range(first, start), range(stop, end)
-    before, after = (_copied(side, edges, axis.mode) for side in sides)
-    return Block(outputs, [*before, *real, *after], (0, 0), first)
+    # A block of nothing but padding still takes its dtype and its device from a chunk.
+    return Block(outputs, pieces or [Piece(0, range(0), 0)], (start - first, end - stop), start)
 
 
-def _real(cells: range, edges: list[int]) -> Iterator[Piece]:
-    start = cells.start
-    while start < cells.stop:
-        chunk = bisect_right(edges, start) - 1
-        stop = min(cells.stop, edges[chunk + 1])
-        yield Piece(chunk, range(start - edges[chunk], stop - edges[chunk]), stop - start)
-        start = stop
-
-
-def _copied(positions: range, edges: list[int], mode: PaddingMode) -> list[Piece]:
-    """The real cells that some padding stands for, in runs that ascend, descend or repeat."""
-    runs: list[list[int]] = []
-    for cell in sources(positions, edges[-1], mode).tolist():
-        run = runs[-1] if runs else []
-        same_chunk = run and bisect_right(edges, run[0]) == bisect_right(edges, cell)
-        if same_chunk and (len(run) == 1 or cell - run[-1] == run[1] - run[0]):
-            run.append(cell)
-        else:
-            runs.append([cell])
-    pieces = []
-    for run in runs:
-        chunk = bisect_right(edges, run[0]) - 1
-        first, last = run[0] - edges[chunk], run[-1] - edges[chunk]
-        step = 1 if first == last else run[1] - run[0]
-        pieces.append(Piece(chunk, range(first, last + step, step), len(run)))
-    return pieces
+def _by_chunk(positions: range, cells: range, edges: list[int]) -> Iterator[Piece]:
+    """The cells that some positions stand for, cut where the chunks are."""
+    repeats = len(positions) // len(cells)
+    while cells:
+        chunk = bisect_right(edges, cells.start) - 1
+        low, high = edges[chunk], edges[chunk + 1]
+        own = cells[: len(range(cells.start, high if cells.step > 0 else low - 1, cells.step))]
+        yield Piece(chunk, range(own.start - low, own.stop - low, own.step), len(own) * repeats)
+        cells = cells[len(own) :]

@@ -11,7 +11,15 @@ import numpy as np
 from dask.base import tokenize
 
 import gpuconv
-from gpuconv._api.arguments import Common, DeviceName, Padding, PaddingModes, PerAxis, one_of
+from gpuconv._api.arguments import (
+    Common,
+    DeviceName,
+    NanPolicy,
+    Padding,
+    PaddingModes,
+    PerAxis,
+    one_of,
+)
 from gpuconv._api.arrays import adopt
 from gpuconv._api.ranks import ranked
 from gpuconv._core.geometry import Axis, sources
@@ -105,6 +113,7 @@ def _conv(
     *,
     padding_mode: PaddingModes = "zeros",
     activation: Literal["relu"] | None = None,
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Any:
     """Cross-correlate a Dask array with a bank of filters, lazily.
@@ -115,7 +124,7 @@ def _conv(
         Chunked in any way. Chunks that split a group of channels are joined.
     weight, bias : array
         NumPy, CuPy or Dask arrays. Each must fit in a worker's memory.
-    stride, padding, dilation, groups, padding_mode, activation
+    stride, padding, dilation, groups, padding_mode, activation, nan_policy
         As in `gpuconv.conv`.
     channels_last, precision, device, algorithm
         Likewise. They apply on the workers.
@@ -138,8 +147,8 @@ def _conv(
         "dilation": dilation,
         "groups": groups,
     }
-    options |= {"padding_mode": padding_mode, "activation": activation, **common}
-    call = _Call("conv", rank, x, *filters, **options)
+    options |= {"padding_mode": padding_mode, "activation": activation, "nan_policy": nan_policy}
+    call = _Call("conv", rank, x, *filters, **options, **common)
     bare = filters[0].ndim == rank
 
     def task(block: Sequence[Block]) -> Callable[..., Any]:
@@ -190,11 +199,13 @@ def _extreme_pool(name: str, extreme: str, example: str) -> Callable[..., Any]:
         return_indices: bool = False,
         *,
         padding_mode: PaddingModes = "zeros",
+        nan_policy: NanPolicy = "propagate",
         **common: Unpack[Common],
     ) -> Any:
         window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
         border = {"padding": padding, "padding_mode": padding_mode, "ceil_mode": ceil_mode}
-        return _pool(name, rank, x, **window, **border, return_indices=return_indices, **common)
+        choice = {"return_indices": return_indices, "nan_policy": nan_policy}
+        return _pool(name, rank, x, **window, **border, **choice, **common)
 
     pool.__name__ = f"_{name}"
     pool.__doc__ = f"""Keep the {extreme} cell of each window of a Dask array, lazily.
@@ -203,7 +214,7 @@ def _extreme_pool(name: str, extreme: str, example: str) -> Callable[..., Any]:
     ----------
     x : dask.array.Array
         Chunked in any way.
-    kernel_size, stride, padding, dilation, ceil_mode, return_indices, padding_mode
+    kernel_size, stride, padding, dilation, ceil_mode, return_indices, padding_mode, nan_policy
         As in `gpuconv.{name}`. Indices count over the whole array's spatial axes.
     channels_last, precision, device, algorithm
         Likewise. They apply on the workers.
@@ -228,6 +239,7 @@ def _avg_pool(
     *,
     dilation: PerAxis = 1,
     padding_mode: PaddingModes = "zeros",
+    nan_policy: NanPolicy = "propagate",
     **common: Unpack[Common],
 ) -> Any:
     """Average each window of a Dask array, lazily.
@@ -238,7 +250,7 @@ def _avg_pool(
         Chunked in any way.
     kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override, dilation
         As in `gpuconv.avg_pool`.
-    padding_mode, channels_last, precision, device, algorithm
+    padding_mode, nan_policy, channels_last, precision, device, algorithm
         Likewise. They apply on the workers.
 
     Examples
@@ -249,7 +261,9 @@ def _avg_pool(
     window = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
     divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
     border = {"padding": padding, "padding_mode": padding_mode, "ceil_mode": ceil_mode}
-    return _pool("avg_pool", rank, x, **window, **border, **divisor, **common)
+    return _pool(
+        "avg_pool", rank, x, **window, **border, **divisor, nan_policy=nan_policy, **common
+    )
 
 
 _max_pool = _extreme_pool("max_pool", "largest", "[3, 4, 9]")

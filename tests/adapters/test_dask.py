@@ -1,5 +1,6 @@
 """`gpuconv.dask` against the whole-array call, in one process and on a real cluster."""
 
+import inspect
 import os
 import signal
 import subprocess
@@ -91,6 +92,27 @@ def test_any_chunks_give_the_bits_of_the_whole_pooling(examples):
         assume(assert_agrees(name, x, data.draw(chunked(x)), taps, **options))
 
     check()
+
+
+@pytest.mark.parametrize("examples", EFFORTS)
+def test_any_chunks_give_the_bits_of_the_whole_with_holes_omitted(examples):
+    @seeded(examples // 2)
+    @given(st.data(), st.sampled_from(["conv", "max_pool", "min_pool", "avg_pool"]), st.booleans())
+    def check(data, name, flag):
+        x, taps, options = data.draw(geometries(2, ["f4", "f8"], 2))
+        x[x > 0] = np.nan
+        window = np.abs(noise(1, (4, 1, *taps), x.dtype)) if name == "conv" else taps
+        own = {"conv": {"groups": 2}, "avg_pool": {"count_include_pad": flag}}
+        options |= {"nan_policy": "omit", **own.get(name, {"return_indices": flag})}
+        assume(assert_agrees(name, x, data.draw(chunked(x)), window, **options))
+
+    check()
+
+
+@pytest.mark.parametrize("name", [name for name in lazy.__all__ if name != "ndimage"])
+def test_each_function_has_the_cores_arguments(name):
+    ours, cores = (inspect.signature(getattr(module, name)) for module in (lazy, gpuconv))
+    assert ours.parameters == cores.parameters
 
 
 @pytest.mark.parametrize(
@@ -249,21 +271,24 @@ def test_a_client_without_a_gpu_can_ask_for_one_on_its_workers():
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
+    ("value", "cure", "cured"),
     [
-        (da.ones(4, chunks=2), r"is a Dask array; use gpuconv\.dask"),
-        (np.ma.masked_equal([1.0, 2, 3, 4], 2), r"is a masked array.*filled"),
+        (da.ones(4, chunks=2), r"\.compute\(\).*gpuconv\.dask", lambda value: value.compute()),
+        (np.ma.masked_equal([1.0, 2, 3, 4], 2), r"\.filled\(0\)", lambda value: value.filled(0)),
     ],
+    ids=["lazy", "masked"],
 )
-def test_the_core_refuses_to_load_or_unmask(value, message):
+def test_the_core_refuses_to_load_or_unmask_and_the_cure_works(value, cure, cured):
     for name, call in {
-        "x": lambda: gpuconv.max_pool1d(value, 2),
-        "weight": lambda: gpuconv.conv1d(np.ones(4), value),
-        "out": lambda: gpuconv.conv1d(np.ones(4), [1], out=value),
-        "grad_output": lambda: gpuconv.avg_pool_grad(value, (4,), (1,)),
+        "x": lambda value: gpuconv.max_pool1d(value, 1),
+        "weight": lambda value: gpuconv.conv1d([0, 0, 0, 1, 0, 0, 0], value)[::-1],
+        "grad_output": lambda value: gpuconv.avg_pool_grad(value, (4,), (1,)),
     }.items():
-        with pytest.raises(TypeError, match=f"^{name} {message}"):
-            call()
+        with pytest.raises(TypeError, match=f"^{name} is .* pass {name}{cure}"):
+            call(value)
+        assert_same(call(cured(value)), cured(value))
+    with pytest.raises(TypeError, match=r"^out is"):
+        gpuconv.conv1d(np.ones(4), [1], out=value)
 
 
 @on(SIMULATOR, GPU)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpuconv
 from gpuconv import ndimage
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu
 from tests.support.chunks import chunked, da, in_promised_chunks, lazy, local_cluster, noise
@@ -123,6 +124,24 @@ def test_a_call_keeps_its_arguments_and_its_name_follows_them():
 def test_bad_arguments_raise_before_anything_is_computed(call, error, message):
     with pytest.raises(error, match=message):
         call(da.ones(4, chunks=2))
+
+
+def test_the_cures_for_xarray_objects_work():
+    xarray = pytest.importorskip("xarray")
+    image = xarray.DataArray(noise(0, (6, 7)), dims=("y", "x"))
+    for name, eager, later in (
+        ("x", gpuconv.max_pool2d, lazy.max_pool2d),
+        ("input", ndimage.maximum_filter, lazy.ndimage.maximum_filter),
+    ):
+        expected, backed = eager(image.data, 2), image.chunk(y=4)
+        with pytest.raises(TypeError, match=rf"{name}\.compute\(\).*{name}\.data to gpuconv\.dask"):
+            eager(backed, 2)
+        assert_same(eager(backed.compute(), 2), expected)
+        assert_same(later(backed.data, 2).compute(), expected)
+        for each in (image, backed):
+            with pytest.raises(TypeError, match=rf"{name}\.chunk\(\)\.data"):
+                later(each, 2)
+            assert_same(later(each.chunk().data, 2).compute(), expected)
 
 
 @on(SIMULATOR, GPU)
