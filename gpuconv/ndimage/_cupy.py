@@ -45,9 +45,6 @@ class _Launches(Tape):
     def copy(self, target: Any, source: Any) -> None:
         target[...] = self._operand(source, target.dtype)
 
-    def take(self, target: Any, source: Any, cells: Any, axis: int) -> None:
-        target[...] = source.take(self._cupy.asarray(cells), axis)
-
     def apply(self, ufunc: str, *operands: Any, out: Any) -> None:
         getattr(self._cupy, ufunc)(*(self._operand(a, out.dtype) for a in operands), out=out)
 

@@ -18,6 +18,8 @@ from gpuconv._core.problem import Shape
 from gpuconv._cpu import chain
 from gpuconv._cpu.runtime.threads import worthwhile
 from gpuconv._cuda import model, runtime
+from gpuconv._cuda.runtime.tensor import Tensor
+from gpuconv._filters.devices import device_of
 from gpuconv._plan import chains
 
 from . import _cupy
@@ -60,7 +62,7 @@ def choose_device(job: Job, x: Any) -> tuple[str, str]:
         return "cuda", "the arrays are on a GPU"
     nbytes = x.size * (x.itemsize + job.dtype.itemsize)
     copies = model.HOST_CALL_SECONDS + nbytes / model.HOST_BYTES_PER_SECOND
-    seconds = cpu_plan(job, x).seconds * len(job.parts) if x.size and x.ndim else 0
+    seconds = _cpu_plan(job, x).seconds * len(job.parts) if x.size and x.ndim else 0
     if seconds / worthwhile(seconds) < copies:
         return "cpu", "too little work to repay copies to a GPU"
     if runtime.optional() is None:
@@ -70,18 +72,32 @@ def choose_device(job: Job, x: Any) -> tuple[str, str]:
 
 def method(job: Job, x: Any, device: str) -> tuple[str, str]:
     """The algorithm's name and label, for `explain`."""
-    if device == "cuda":
-        return "passes", "one at a time"
-    sweeps = cpu_plan(job, x).sweeps if x.size and x.ndim else 1
+    sweeps = 1
+    if x.size and x.ndim and device == "cpu":
+        sweeps = _cpu_plan(job, x).sweeps
+    elif x.size and x.ndim:
+        typed, gpu = _typed_as_usual(job, x), runtime.require()
+        source = Tensor.dense(0, x.shape, typed.branches[0].source.dtype)
+        with device_of(x):
+            program = chains.program(
+                gpu.card(), typed, source, Tensor.dense(1, x.shape, typed.dtype)
+            )
+        if program is None:
+            return "passes", "one at a time"
+        sweeps = len(program.launches)
     return "chain", "in one sweep" if sweeps == 1 else f"in {sweeps} sweeps"
 
 
-def cpu_plan(job: Job, x: Any) -> chain.Plan:
-    """The plan for data of a usual range."""
+def _typed_as_usual(job: Job, x: Any) -> TypedFilter:
+    """Without a look at 64-bit integers, which seldom use their range."""
     filter, cells = job.parts[0], arithmetic.cells_of(real_dtype(native(x.dtype)))
     if arithmetic.must_measure(filter, cells.dtype):
         cells = cells._replace(low=0, high=2**16 - 1)
-    return chain.plan(arithmetic.typed_filter(filter, cells), x.shape, x.strides)
+    return arithmetic.typed_filter(filter, cells)
+
+
+def _cpu_plan(job: Job, x: Any) -> chain.Plan:
+    return chain.plan(_typed_as_usual(job, x), x.shape, x.strides)
 
 
 def prepare(job: Job, x: Any) -> Step:
@@ -181,11 +197,8 @@ def _by_range(backend: Backend, dtype: DType, shape: Shape, strides: Shape, filt
 
 def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     typed = arithmetic.typed_filter(filter, cells)
-    run, branches, checked = (
-        chain.plan(typed, shape, strides).run,
-        len(typed.branches),
-        typed.checked,
-    )
+    run = chain.plan(typed, shape, strides).run
+    branches, checked = len(typed.branches), typed.checked
 
     def step(x: Array, out: Array, fresh: bool) -> None:
         if fresh:

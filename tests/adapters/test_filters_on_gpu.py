@@ -82,7 +82,9 @@ def test_the_environment_chooses_the_device(monkeypatch):
     with simulated_gpu() as gpu:
         assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cpu"
         monkeypatch.setenv("GPUCONV_DEVICE", "cuda")
-        assert gpuconv.explain(ndimage.white_tophat, x, 3).device == "cuda"
+        plan = gpuconv.explain(ndimage.minimum_filter, x, 3)
+        assert (plan.device, plan.configuration) == ("cuda", "chain:in one sweep")
+        assert not gpu.launches
         assert_same(ndimage.grey_opening(x, footprint=ball(2)), expected)
         assert (gpu.uploads, gpu.downloads) == (1, 1)
 

@@ -17,8 +17,8 @@ class Border(NamedTuple):
 
     loads: list[tuple[slice, slice]]
     """Cells of the copy, and of the source. A single cell is repeated."""
-    echoes: list[tuple[slice, slice | Array]]
-    """Cells of the copy, and those that they repeat, counted from the start of the first load."""
+    echoes: list[tuple[slice, slice]]
+    """Cells of the copy, and those of it that they repeat. They are copied in order."""
     blanks: list[slice]
 
 
@@ -32,16 +32,19 @@ def border(positions: range, held: range, size: int, mode: PaddingMode) -> Borde
         if mode == "zeros":
             plan.blanks.append(_within(side, positions))
             continue
-        cells = sources(side, size, mode)
-        runs = _runs(cells)
+        # Every other mode repeats itself, so a long side is filled by doubling its start.
+        period = {"replicate": len(side), "circular": size, "symmetric": 2 * size}.get(
+            mode, max(1, 2 * size - 2)
+        )
+        cells = sources(side[:period], size, mode)
         if real.start <= cells.min() and cells.max() < real.stop:
-            _, first = next(runs)
-            echoed = _within(first, real) if next(runs, None) is None else cells - real.start
-            plan.echoes.append((_within(side, positions), echoed))
+            copies, origin = plan.echoes, positions
         else:
-            plan.loads.extend(
-                (_within(side[at], positions), _within(run, held)) for at, run in runs
-            )
+            copies, origin = plan.loads, held
+        copies += [(_within(side[at], positions), _within(run, origin)) for at, run in _runs(cells)]
+        while rest := side[period : 2 * period]:
+            plan.echoes.append((_within(rest, positions), _within(side[: len(rest)], positions)))
+            period *= 2
     return plan
 
 
@@ -77,12 +80,8 @@ def fill(
     for axis, plan in enumerate(borders):
         filled[axis] = slice(None)
         lines, along = cells[tuple(filled)], (slice(None),) * axis
-        real = lines[(*along, plan.loads[0][0])]
         for side, echoed in plan.echoes:
-            if isinstance(echoed, slice):
-                tape.copy(lines[(*along, side)], real[(*along, echoed)])
-            else:
-                tape.take(lines[(*along, side)], real, echoed, axis)
+            tape.copy(lines[(*along, side)], lines[(*along, echoed)])
         for side in plan.blanks:
             tape.copy(lines[(*along, side)], cvals[axis])
 

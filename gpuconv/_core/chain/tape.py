@@ -34,10 +34,6 @@ class Tape(ABC):
         """Copy and cast an array or a scalar."""
 
     @abstractmethod
-    def take(self, target: Any, source: Any, cells: Any, axis: int) -> None:
-        """Copy the `cells`, a host array of indices, along one axis."""
-
-    @abstractmethod
     def apply(self, ufunc: str, *operands: Any, out: Any) -> None:
         """Call the ufunc of this name. Scalars take the dtype of `out`."""
 

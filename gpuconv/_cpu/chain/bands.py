@@ -129,17 +129,28 @@ class GuardedProducts:
             self._matmul(left, right, out)
 
     def _around_holes(self) -> None:
-        holes = np.isnan(self._source)
-        np.copyto(self._source, 0, where=holes)
-        if largest(self._cells) * self._gain < np.finfo(self._out.dtype).max:
+        """Multiply the other cells, and then let each hole fill its windows."""
+        source, out, taps = self._source, self._out, len(self._weights)
+        values = (np.nan, np.inf, -np.inf) if min(self._weights) > 0 else (np.nan,)
+        holes = []
+        for value in values:
+            if (found := source == value if value == value else np.isnan(source)).any():
+                np.copyto(source, 0, where=found)
+                holes.append((value, _windows_with_any(found, taps)))
+        if largest(self._cells) * self._gain < np.finfo(out.dtype).max:
             self._multiply()
         else:
-            _tap_by_tap(self._source, self._weights, self._out)
-        taps = 1
-        while shift := min(taps, len(self._weights) - taps):
-            holes = holes[:, :-shift] | holes[:, shift:]
-            taps += shift
-        np.copyto(self._out, np.nan, where=holes)
+            _tap_by_tap(source, self._weights, out)
+        for value, windows in holes:
+            np.add(out, value, out=out, where=windows)
+
+
+def _windows_with_any(flags: Array, taps: int) -> Array:
+    covered = 1
+    while shift := min(covered, taps - covered):
+        flags = flags[:, :-shift] | flags[:, shift:]
+        covered += shift
+    return flags
 
 
 def largest(cells: Array) -> float:

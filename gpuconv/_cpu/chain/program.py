@@ -91,10 +91,6 @@ class Recording(Tape):
             return self._record(partial(np.frompyfunc(int, 1, 1), source, out=target))
         self._record(partial(target.__setitem__, ..., source))
 
-    def take(self, target: Array, source: Array, cells: Array, axis: int) -> None:
-        index: Any = (*[slice(None)] * axis, cells)
-        self._record(lambda: target.__setitem__(..., source[index]))
-
     def apply(self, ufunc: str, *operands: Any, out: Array) -> None:
         exact = ufunc == "divide" and out.dtype == PYTHON_INT
         arrays = [a if isinstance(a, np.ndarray) else _scalar(a, out.dtype) for a in operands]
