@@ -18,7 +18,7 @@ from gpuconv._filters.devices import as_array, device_of
 from . import _arguments, _devices
 from ._devices import Job, Step
 
-_STEP_BYTES = 64 << 10
+_STEP_BYTES = 24 << 10
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _steps: dict[Hashable, Step] = {}
 caches.register(_steps.clear)

@@ -2,48 +2,28 @@
 
 import os
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import one_of
 from gpuconv._api.arrays import hand_back
-from gpuconv._api.dispatch import request
 from gpuconv._core import caches
-from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
+from gpuconv._core.dtypes import FLOAT64, is_whole
 from gpuconv._core.problem import Precision
-from gpuconv._cpu.chain import stencils
 from gpuconv._filters import filters
 from gpuconv._filters.devices import as_array, device_of, module_of, on_host
-from gpuconv._filters.planning import explainable, explaining
-from gpuconv._filters.sliding import parts
+from gpuconv._filters.planning import explainable, explaining, stop
+from gpuconv._filters.sliding import Part, parts, plan
 
-from . import _arguments
+from . import _arguments, _shortcuts
 from ._arguments import Ints, Mode, NanPolicy
 from ._calls import Probe, key_of
+from ._shortcuts import Correlation, Shortcut
 
-_MAX_STENCIL_CELLS = 1 << 18
-_MAX_EXACT_FACTOR = 2**16
-"""With weights and a `cval` no larger, float64 sums of 16-bit cells round as the general path's."""
-
-_stencils: dict[Hashable, "_Stencil | None"] = {}
-caches.register(_stencils.clear)
-
-
-class Correlation(NamedTuple):
-    """A checked call, but for its arrays."""
-
-    border: filters.Border
-    dtype: DType
-    precision: Precision
-    omit_nan: bool
-
-
-class _Stencil(NamedTuple):
-    run: Callable[[Array, Array, Array], bool]
-    dtype: DType
-
+_shortcuts_by_call: dict[Hashable, Shortcut | None] = {}
+caches.register(_shortcuts_by_call.clear)
 
 Along = Callable[[Any, Any, Any, Any], dict[int, Any]]
 """Takes the input, the kernel, `origin` and the axes, and gives the origin along each of those."""
@@ -246,17 +226,23 @@ def _run(
 ) -> Any:
     x: Any = input if type(input) is Probe else as_array("input", input)
     kernel = as_array("weights", weights)
-    small = type(x) is np.ndarray and type(kernel) is np.ndarray and x.size <= _MAX_STENCIL_CELLS
-    if small and (out := _as_stencil(along, flip, x, kernel, output, options)) is not None:
-        return out
+    plain = type(x) is np.ndarray and type(kernel) is np.ndarray
+    shortcut = _shortcut(along, flip, x, kernel, output, options) if plain else None
+    if shortcut and not explaining():
+        out = shortcut.run(x, kernel.ravel()[::-1] if flip else kernel.ravel(), output)
+        if out is not None:
+            return out
     call = _checked(along, flip, x, kernel, output, options)
     if type(x) is Probe:
         return call
 
-    kernel = kernel.reshape([sum(sides) + 1 for sides in call.border.padding])
+    kernel = kernel.reshape(call.taps)
     with device_of(x):
         kernel = filters.flipped(kernel) if flip else filters.conjugated(kernel)
         out, fresh = _arguments.output_array(output, x, call.dtype), _arguments.is_dtype(output)
+        if shortcut and explaining():
+            general = plan(Part(x, call.border, out), kernel.astype(FLOAT64), call.precision)
+            stop(general, out, shortcut.name, "the kernel is small")
         try:
             if call.omit_nan:
                 _around_missing_cells(x, kernel, call, out, fresh)
@@ -269,46 +255,24 @@ def _run(
     return output if isinstance(output, np.ndarray) else out
 
 
-def _as_stencil(
-    along: Along, flip: bool, x: Array, kernel: Array, output: Any, options: tuple[Any, ...]
-) -> Array | None:
-    """The result of a small call on the host, or None if that is left to the general path."""
+def _shortcut(
+    along: Along, flip: bool, x: Any, kernel: Any, output: Any, options: tuple[Any, ...]
+) -> Shortcut | None:
     given = type(output) is np.ndarray
-    if explaining() or not (given or _arguments.is_dtype(output)):
+    if not (given or _arguments.is_dtype(output)):
         return None
-    wanted = output.dtype if given else output
-    arrays = x.shape, x.dtype, kernel.shape, kernel.dtype, wanted
+    arrays = x.shape, x.dtype, kernel.shape, kernel.dtype, output.dtype if given else output
     key = along, flip, arrays, os.environ.get("GPUCONV_DEVICE"), key_of(options)
     try:
-        stencil = _stencils[key]
+        return _shortcuts_by_call[key]
     except KeyError:
-        usable = x.dtype.kind in "biuf" and kernel.dtype.kind in "biuf" and kernel.itemsize <= 8
-        stencil = _stencil(x, _checked(along, flip, x, kernel, output, options)) if usable else None
-        caches.charge(caches.ENTRY_BYTES)
-        _stencils[key] = stencil
-    if stencil is None:
-        return None
-    weights = kernel.ravel()
-    if stencil.dtype.kind != "f" and max(map(abs, weights.tolist())) > _MAX_EXACT_FACTOR:
-        return None
-    out = (
-        _arguments.output_array(output, x, stencil.dtype)
-        if given
-        else np.empty(x.shape, stencil.dtype)
-    )
-    return out if stencil.run(x, weights[::-1] if flip else weights, out) else None
-
-
-def _stencil(x: Array, call: Correlation) -> _Stencil | None:
-    (padding, mode, fill, _), dtype = call.border, call.dtype
-    narrow = all(each.kind in "iu" and each.itemsize <= 2 for each in (x.dtype, dtype))
-    if not (dtype.kind == "f" or (narrow and abs(fill) <= _MAX_EXACT_FACTOR)):
-        return None
-    if call.omit_nan or call.precision == "reproducible" or request({}).device == "cuda":
-        return None
-    if not stencils.suits(x.shape, tuple(sum(sides) + 1 for sides in padding)):
-        return None
-    return _Stencil(stencils.prepare(x.shape, tuple(padding), mode, fill.real, dtype), dtype)
+        found = None
+    if x.dtype.kind in "biuf" and kernel.dtype.kind in "biuf" and kernel.itemsize <= 8:
+        call = _checked(along, flip, x, kernel, output, options)
+        found = _shortcuts.find(x, call, skip=along is _along_axes)
+    caches.charge(caches.ENTRY_BYTES)
+    _shortcuts_by_call[key] = found
+    return found
 
 
 @np.errstate(all="ignore")

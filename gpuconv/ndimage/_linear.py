@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, is_whole, result_dtype, sum_dtype
+from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import Filter, Pass
 
 from ._arguments import cells_before, chosen_axes, is_per_axis, padding_mode, per_axis, window_size
@@ -48,6 +49,16 @@ def _filter(call: Context, *branches: Sequence[Pass], magnitude: bool = False) -
 def _sum(call: Context, axis: int, weights: Sequence[float], mode: Any) -> Pass:
     taps, floats = len(weights), tuple(map(float, weights))
     return Pass("sum", axis, taps, taps // 2, padding_mode(mode), call.cval, call.between, floats)
+
+
+def weighted(
+    call: Context, axis: int, weights: Sequence[float], before: int, mode: PaddingMode
+) -> Filter:
+    """One pass whose arguments have been checked."""
+    floats = tuple(map(float, weights))
+    return _filter(
+        call, [Pass("sum", axis, len(floats), before, mode, call.cval, call.between, floats)]
+    )
 
 
 @np.errstate(all="ignore")

@@ -14,8 +14,8 @@ from gpuconv._core.problem import Pairs, Shape
 
 from ._arguments import with_cure
 from ._calls import Probe
-from ._correlation import Correlation
 from ._devices import Job
+from ._shortcuts import Correlation
 
 Function = Callable[..., Any]
 

@@ -13,7 +13,7 @@ from gpuconv.ndimage._probe import described
 from tests.api.test_real_machines import Foreign
 from tests.simulator import simulated_gpu
 from tests.support.adapters import assert_same, from_gpu, to_gpu
-from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
+from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on, using
 from tests.support.filters import LINEAR, MORPHOLOGY, ball, calls, for_all, noise
 
 _HOLES = np.where(noise((9, 11), "?", 1), noise((9, 11), "f4"), np.float32("nan"))
@@ -40,12 +40,11 @@ def test_cupy_arrays_give_the_cpus_result(device, case):
         assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, strict=True)
 
 
-@on(SIMULATOR, GPU)
-def test_a_pass_at_a_time_gives_the_reproducible_bits(device):
+@pytest.mark.parametrize("place", [SIMULATOR, GPU])
+def test_a_pass_at_a_time_gives_the_reproducible_bits(place):
     """The path for whatever the fused kernels refuse."""
 
-    @for_all(60, calls(LINEAR + MORPHOLOGY, ["u1", "i2", "f4", "f8"], longest=6))
-    def check(call):
+    def compare(call):
         x = call.x.astype(call.x.dtype.newbyteorder("="))
         function, options = (
             getattr(ndimage, call.name),
@@ -62,6 +61,12 @@ def test_a_pass_at_a_time_gives_the_reproducible_bits(device):
         else:
             _cupy.run(typed, cells, cells)
         assert_same(from_gpu(cells), expected)
+
+    @for_all(60, calls(LINEAR + MORPHOLOGY, ["u1", "i2", "f4", "f8"], longest=6))
+    def check(call):
+        # Hypothesis loads every lazy module, which the real `cupyx` does not survive simulated.
+        with using(place):
+            compare(call)
 
 
 @on(SLOW_SIMULATOR, GPU)

@@ -1,6 +1,7 @@
 """`gpuconv.ndimage` against SciPy itself, and each place where it departs."""
 
 import inspect
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,15 +9,23 @@ import scipy.ndimage
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gpuconv
 from gpuconv import ndimage
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
 from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
+from tests.support.filters import without_shortcuts
 
 NAMES = ["convolve", "convolve1d", "correlate", "correlate1d"]
 MODES = ["reflect", "constant", "nearest", "mirror", "wrap"]
 ALIASES = ["grid-mirror", "grid-constant", "grid-wrap"]
 DTYPES = ["bool", "uint8", "int8", "uint16", "int32", "int64", "uint64", "f4", "f8", "c8", "c16"]
-EFFORTS = [150, pytest.param(3000, marks=pytest.mark.slow)]
+EFFORTS = [150, pytest.param(1500, marks=pytest.mark.slow)]
+
+
+@pytest.fixture(params=["shortcuts", "general"])
+def either_path(request):
+    with without_shortcuts() if request.param == "general" else nullcontext():
+        yield
 
 
 @st.composite
@@ -50,7 +59,7 @@ def calls(draw):
 
 
 @pytest.mark.parametrize("examples", EFFORTS)
-def test_values_and_dtypes_are_scipys(examples):
+def test_values_and_dtypes_are_scipys(examples, either_path):
     @seeded(examples)
     @given(calls())
     def check(call):
@@ -72,7 +81,7 @@ def test_values_and_dtypes_are_scipys(examples):
 
 @seeded(80)
 @given(calls(), SEEDS, st.sampled_from([0, np.nan, np.inf]))
-def test_nan_and_inf_reach_the_cells_that_they_reach_in_scipy(call, seed, cval):
+def test_nan_and_inf_reach_the_cells_that_they_reach_in_scipy(either_path, call, seed, cval):
     name, x, weights, options = call
     x, rng = x.astype(np.result_type(x, np.float32)), np.random.default_rng(seed)
     x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
@@ -191,6 +200,23 @@ def test_errors_have_scipys_types(name, changes):
         getattr(ndimage, name)(**arguments)
 
 
+@pytest.mark.parametrize(("shape", "route"), [((30, 40), "stencil"), ((90, 100), "chain")])
+@pytest.mark.parametrize("dtype", ["u1", "i2", "f4", "f8"])
+@pytest.mark.parametrize("weights", [[0.25, 0.5], [1, 0, 3], [0.5, 0, 1, -0.25, 2], [2]])
+def test_short_kernels_take_shortcuts_to_the_same_result(shape, route, dtype, weights):
+    x = whole_numbers(0, shape, dtype)
+    if x.dtype.kind == "f":
+        x[3, 4], x[20, 21] = np.nan, -np.inf
+    assert gpuconv.explain(ndimage.convolve1d, x, weights).algorithm == route
+    for axis, mode in enumerate(["mirror", "constant"]):
+        options = {"axis": axis, "mode": mode, "cval": 2, "origin": -(len(weights) // 2)}
+        output = "i2" if dtype == "u1" else None
+        expected = scipy.ndimage.convolve1d(x, weights, **options, output=output)
+        out = np.empty_like(expected)
+        assert ndimage.convolve1d(x, weights, **options, output=out) is out
+        assert_same(out, expected)
+
+
 # ---- Departures from SciPy.
 
 
@@ -209,7 +235,7 @@ def test_errors_have_scipys_types(name, changes):
         (np.float64([2.0**63]), [1], "i8"),
     ],
 )
-def test_an_integer_result_never_wraps(x, weights, dtype):
+def test_an_integer_result_never_wraps(x, weights, dtype, either_path):
     out = np.full(x.shape, 7, dtype or x.dtype)
     with pytest.raises(OverflowError, match=f"does not fit {out.dtype}; pass output=float"):
         ndimage.correlate(x, weights, output=out)
@@ -226,17 +252,17 @@ def test_an_integer_result_never_wraps(x, weights, dtype):
         (np.uint16([65535, 65534]), [-1001, 1001, 1], [65534, 64533]),
     ],
 )
-def test_whole_numbers_are_exact_to_the_ends_of_their_dtype(x, weights, expected):
+def test_whole_numbers_are_exact_to_the_ends_of_their_dtype(x, weights, expected, either_path):
     assert_same(ndimage.correlate(x, weights), np.array(expected, x.dtype))
 
 
 @pytest.mark.parametrize("levels", [np.arange(256, dtype="u1"), np.arange(-128, 128, dtype="i1")])
-def test_averaging_a_flat_image_does_not_darken_it(levels):
+def test_averaging_a_flat_image_does_not_darken_it(levels, either_path):
     flat, box = np.tile(levels[:, None, None], (3, 3)), np.full((3, 3), 1 / 9)
     assert_same(ndimage.convolve(flat, box, axes=(1, 2)), flat)
 
 
-def test_tiny_and_nan_weights_count():
+def test_tiny_and_nan_weights_count(either_path):
     assert_same(ndimage.correlate([1.0, 2], [1e-17]), np.array([1e-17, 2e-17]))
     assert np.isnan(ndimage.correlate([1.0, 2], [np.nan, 1, 0])).all()
 

@@ -1,6 +1,7 @@
 """Random calls of the named `ndimage` filters."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from hypothesis import given
@@ -44,6 +45,11 @@ def noise(shape, dtype, seed=0):
 
 def ball(radius, rank=2):
     return ((np.indices([2 * radius + 1] * rank) - radius) ** 2).sum(0) <= radius**2
+
+
+def without_shortcuts():
+    """A context in which small correlations on the host take the general path too."""
+    return mock.patch("gpuconv.ndimage._correlation._shortcut", return_value=None)
 
 
 def for_all(examples, *strategies):

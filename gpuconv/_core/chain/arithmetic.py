@@ -16,6 +16,7 @@ from ..passes import Chain, Filter, Footprint, Halo, Pass, halos
 PYTHON_INT = np.dtype(object)
 """For whole numbers that no other dtype holds. Only NumPy has it."""
 
+_DYADIC = 256
 _INTEGERS = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "i4", "u4", "i8", "u8")))
 
 
@@ -179,6 +180,8 @@ def _typed_sum(window: Pass, source: Cells, sums: DType) -> TypedPass:
         dtype = FLOAT32 if largest < 2**23 else FLOAT64 if largest < 2**52 else PYTHON_INT
         divides = window.op == "mean" and dtype != PYTHON_INT
         return TypedPass(window, dtype, source, result, "truncate" if divides else "none")
+    if bounded and is_dyadic(window) and window.cval % 1 == 0 and largest * _DYADIC < 2**24:
+        return TypedPass(window, FLOAT32, source, result, "truncate")
     fractional = window.op == "mean" or not _all_whole(weights)
     return TypedPass(window, FLOAT64, source, result, "slack" if fractional else "truncate")
 
@@ -231,6 +234,11 @@ def _total(terms: Sequence[Cells], filter: Filter) -> Cells:
         low, high = low + least, high + most
         ends += [term.low, term.high, low, high]
     return _whole(min(ends), max(ends), _INTEGERS[0])
+
+
+def is_dyadic(window: Pass) -> bool:
+    """Whether a sum's weights have few enough binary places for exact products, as binomials do."""
+    return window.op == "sum" and _all_whole([weight * _DYADIC for weight in window.weights])
 
 
 def _with_cval(source: Cells, window: Pass | Footprint) -> tuple[float, float]:

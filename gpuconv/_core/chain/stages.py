@@ -7,7 +7,7 @@ from ..geometry import PaddingMode
 from ..partition import Block
 from ..passes import Footprint, Pass
 from ..problem import Shape
-from .arithmetic import PYTHON_INT, Branch, TypedPass
+from .arithmetic import PYTHON_INT, Branch, TypedPass, is_dyadic
 
 _COPY_CELLS = 8000
 """Starting a padded copy takes as long as one operation on this many cells (measured on Zen 5)."""
@@ -27,7 +27,7 @@ def is_product(step: TypedPass) -> bool:
     window = step.window
     if not isinstance(window, Pass) or window.op != "sum" or step.dtype == PYTHON_INT:
         return False
-    return window.taps > 3 or any(weight % 1 for weight in window.weights)
+    return window.taps > 3 or not is_dyadic(window)
 
 
 def operations(step: TypedPass) -> float:

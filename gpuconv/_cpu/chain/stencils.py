@@ -22,7 +22,7 @@ from ..runtime.scratch import Scratch
 from .bands import largest
 from .program import Recording, briefly
 
-_MAX_PRODUCTS = 700_000
+_MAX_PRODUCTS = 1_500_000
 """With more, the general path is as quick (measured on two Zen 5 cores)."""
 _CACHED_PRODUCTS = 50_000
 
