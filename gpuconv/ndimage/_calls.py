@@ -13,7 +13,7 @@ from gpuconv._core.chain.evaluate import Misfit
 from gpuconv._core.dtypes import DType, native, real_dtype, sum_dtype
 from gpuconv._core.passes import Filter
 from gpuconv._core.problem import Precision
-from gpuconv._filters.devices import as_array, device_of
+from gpuconv._filters.devices import as_array, device_of, on_gpu, on_host
 
 from . import _arguments, _devices
 from ._devices import Job, Step
@@ -104,7 +104,7 @@ def _by_value(option: Any) -> Hashable:
         return tuple(map(_by_value, option))
     if (kind is np.ndarray or isinstance(option, np.generic)) and not option.dtype.hasobject:
         return option.dtype, option.shape, option.tobytes()
-    return object()
+    return _by_value(on_host(option)) if on_gpu(option) else object()
 
 
 def _result_dtype(x: Any, output: Any) -> DType:

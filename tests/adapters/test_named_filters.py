@@ -15,6 +15,7 @@ from tests.support.adapters import assert_same
 from tests.support.filters import (
     BOXES,
     DIFFERENCES,
+    EXTREMES,
     GAUSSIANS,
     LINEAR,
     MORPHOLOGY,
@@ -88,6 +89,24 @@ def test_morphology_is_scipys(examples):
             assert_same(call.through(ndimage), native(call.through(scipy.ndimage)))
         else:  # In int64, SciPy does not wrap.
             _same_or_overflow(call, call.through(scipy.ndimage, input=call.x.astype("i8")))
+
+
+def test_any_dtype_of_output_is_scipys():
+    names = [*BOXES, *DIFFERENCES, *EXTREMES, "grey_erosion", "grey_closing"]
+    outputs = st.sampled_from(["i2", "i8", "f4", "f8", ">f8"])
+
+    @for_all(200, calls(names, ["?", "u1", "i2", "i8", "f4", "f8"]), outputs, st.booleans())
+    def check(call, dtype, as_array):
+        # SciPy wraps heights and `cval` in the input's dtype.
+        assume(
+            call.x.dtype.kind in "if" or ("structure" not in call.options and call.x.dtype != "?")
+        )
+        x = np.floor(call.x * 4) / 4 if call.x.dtype.kind == "f" else call.x
+        output = np.empty(x.shape[::-1], dtype).T if as_array else dtype
+        expected = call.through(scipy.ndimage, input=x, output=dtype)
+        actual = call.through(ndimage, input=x, output=output)
+        assert actual.dtype == dtype and (actual is output) == as_array
+        np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-5)
 
 
 def test_flat_morphology_of_bools_is_scipys():
