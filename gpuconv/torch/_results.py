@@ -1,27 +1,29 @@
-"""Empty results for the PyTorch operators, whose sizes are symbols under `torch.compile`.
+"""Empty results for the PyTorch operators.
 
-`gpuconv.geometry` needs numbers, and turning a symbol into one would cost a compilation for each
-size. But one output is worth one stride of input at any size, so a symbolic size is extrapolated
-from what the geometry says far out.
+Under `torch.compile` any size, padding or stride may be a symbol, and turning one into a number
+would cost a compilation for each value. The core's geometry needs numbers, so symbols go through
+the branch-free forms here. The core checks them, and the result's shape, when the operator runs.
 """
 
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+# mypy: allow-untyped-calls
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from gpuconv._api.arguments import fit_axes, transposed_axes
-
-_FAR = 2**31
-"""Beyond every padding and stride that the core accepts."""
-
-_fit = lru_cache(maxsize=1024)(fit_axes)
-_transposed = lru_cache(maxsize=1024)(transposed_axes)
+from gpuconv._api.arguments import fit_axes, one_of, shape_of, transposed_axes
+from gpuconv._core import caches
+from gpuconv._core.geometry import Axis, PaddingName
+from gpuconv._core.problem import Shape
 
 Keywords = Mapping[str, Any]
+Size = Any
+"""An int or a `torch.SymInt`."""
+
+_fit = caches.cached(fit_axes)
+_transposed = caches.cached(transposed_axes)
 
 
 def like(x: Tensor, shape: Sequence[int], rank: int) -> Tensor:
@@ -33,27 +35,62 @@ def like(x: Tensor, shape: Sequence[int], rank: int) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-def _symbolic(sizes: Sequence[int]) -> bool:
-    return any(isinstance(size, torch.SymInt) for size in sizes)
+def _symbolic(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_symbolic, value))
+    return isinstance(value, torch.SymInt)
 
 
-def _windows(x: Tensor, taps: Sequence[int], given: Keywords) -> list[int]:
+def _checked(output_size: Sequence[Size]) -> Sequence[Size]:
+    return output_size if _symbolic(output_size) else shape_of("output_size", output_size)
+
+
+def _padded_axes(sizes: Any, taps: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[Any]:
+    """Each axis with its padding, which is None for "same"."""
+    for number, fields in enumerate(zip(sizes, taps, stride, dilation, strict=True)):
+        axis = Axis(*fields)
+        if not isinstance(padding, str):
+            yield axis, padding[number]
+            continue
+        name: Any = one_of("padding", padding, get_args(PaddingName))
+        yield axis, None if name == "same" else axis.named_padding(name)
+
+
+def _count_windows(axis: Axis, pair: tuple[Size, Size] | None, ceil_mode: bool) -> Size:
+    def starts_within(cells: Size) -> Size:
+        return (cells + axis.stride - 1) // axis.stride
+
+    if pair is None:
+        return starts_within(axis.size)
+    before, after = pair
+    slack = axis.size + before + after - axis.span
+    if not ceil_mode:
+        return slack // axis.stride + 1
+    before_far_padding = starts_within(before + axis.size + torch.sym_min(after, 0))
+    return torch.sym_min(starts_within(slack) + 1, before_far_padding)
+
+
+def _windows(x: Tensor, taps: Shape, given: Keywords) -> list[Size]:
     """How many windows fit along each spatial axis."""
-    rank = len(taps)
-    sizes, taps = x.shape[-rank:], tuple(map(int, taps))
-    rest = given["stride"], given["padding"], given["dilation"], given.get("ceil_mode", False)
-    if not _symbolic(sizes):
-        return [axis.out for axis in _fit(sizes, taps, *rest)[0]]
+    steps = given["stride"], given["padding"], given["dilation"]
+    geometry, ceil_mode = (x.shape[-len(taps) :], taps, *steps), given.get("ceil_mode", False)
+    if _symbolic(geometry):
+        return [_count_windows(axis, pair, ceil_mode) for axis, pair in _padded_axes(*geometry)]
+    return [axis.out for axis in _fit(*geometry, ceil_mode)[0]]
 
-    def extrapolate(number: int, size: int) -> int:
-        def axis(extra: int) -> Any:
-            return _fit((4 * _FAR + extra,) * rank, taps, *rest)[0][number]
 
-        far = axis(0)
-        next_window = bisect_right(range(far.stride), far.out, key=lambda extra: axis(extra).out)
-        return int(far.out + 1) + (size - int(far.size + next_window)) // int(far.stride)
-
-    return [extrapolate(number, size) for number, size in enumerate(sizes)]
+def _covered(x: Tensor, taps: Shape, given: Keywords) -> list[Size]:
+    """How many cells the windows cover along each spatial axis, if `x` has a cell for each."""
+    steps = given["stride"], given["padding"], given["dilation"]
+    geometry, extras = (x.shape[-len(taps) :], taps, *steps), given["output_padding"]
+    if not _symbolic((geometry, extras)):
+        return [axis.size for axis in _transposed(*geometry, extras)[0]]
+    return [
+        axis.size * axis.stride
+        if pair is None
+        else (axis.size - 1) * axis.stride + axis.span - sum(pair) + extra
+        for (axis, pair), extra in zip(_padded_axes(*geometry), extras, strict=True)
+    ]
 
 
 def conv(x: Tensor, weight: Tensor, _: Tensor | None, given: Keywords) -> Tensor:
@@ -64,19 +101,28 @@ def conv(x: Tensor, weight: Tensor, _: Tensor | None, given: Keywords) -> Tensor
 
 def conv_transpose(x: Tensor, weight: Tensor, _: Tensor | None, given: Keywords) -> Tensor:
     rank = weight.ndim - 2
-    outs, taps = x.shape[-rank:], tuple(map(int, weight.shape[2:]))
-    rest = (given[name] for name in ("stride", "padding", "dilation", "output_padding"))
-    axes, _pairs = _transposed((_FAR,) * rank if _symbolic(outs) else outs, taps, *rest)
-    sizes = (a.size + (out - a.out) * a.stride for a, out in zip(axes, outs, strict=True))
-    channels = weight.shape[1] * max(1, given["groups"])  # The core refuses fewer groups.
-    return like(x, (*x.shape[: -rank - 1], channels, *sizes), rank)
+    channels = weight.shape[1] * abs(given["groups"])  # The core refuses a negative count.
+    return like(x, (*x.shape[: -rank - 1], channels, *_covered(x, weight.shape[2:], given)), rank)
+
+
+def planes(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    """As many planes as `x` has, of these sizes."""
+    return like(x, (*x.shape[: -len(sizes)], *sizes), len(sizes))
 
 
 def pool(x: Tensor, given: Keywords) -> Tensor:
-    rank = len(given["kernel_size"])
-    return like(x, (*x.shape[:-rank], *_windows(x, given["kernel_size"], given)), rank)
+    return planes(x, _windows(x, given["kernel_size"], given))
 
 
-def pool_with_indices(x: Tensor, given: Keywords) -> tuple[Tensor, Tensor]:
-    maxima = pool(x, given)
+def adaptive_pool(x: Tensor, given: Keywords) -> Tensor:
+    return planes(x, _checked(given["output_size"]))
+
+
+def unpool(x: Tensor, _: Tensor, given: Keywords) -> Tensor:
+    taps = given["kernel_size"]
+    tight = {**given, "dilation": (1,) * len(taps), "output_padding": (0,) * len(taps)}
+    return planes(x, _checked(given["output_size"]) or _covered(x, taps, tight))
+
+
+def with_indices(maxima: Tensor) -> tuple[Tensor, Tensor]:
     return maxima, torch.empty_like(maxima, dtype=torch.int64)

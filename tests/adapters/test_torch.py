@@ -1,4 +1,4 @@
-"""`gpuconv.torch` against `torch.nn.functional`, and under PyTorch's own checkers."""
+"""`gpuconv.torch` against `torch.nn.functional`, and against finite differences."""
 
 from functools import partial
 
@@ -6,67 +6,18 @@ import numpy as np
 import pytest
 
 import gpuconv
-
-torch = pytest.importorskip("torch")
-ours = pytest.importorskip("gpuconv.torch")
-F = torch.nn.functional
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-everywhere = pytest.mark.parametrize("place", DEVICES)
-
-# A function, the shapes of its tensors, and its options.
-SHARED = [
-    ("conv1d", [(2, 4, 9), (6, 2, 3), (6,)], {"stride": 2, "padding": 2, "groups": 2}),
-    ("conv1d", [(2, 7), (3, 2, 3)], {"padding": "same", "dilation": 2}),
-    ("conv2d", [(2, 2, 5, 4), (3, 2, 3, 2), (3,)], {"stride": (2, 1), "padding": (1, 0)}),
-    ("conv3d", [(1, 2, 3, 4, 3), (2, 1, 2, 2, 2)], {"groups": 2, "dilation": (1, 2, 1)}),
-    ("conv_transpose1d", [(2, 4), (2, 3, 3), (3,)], {"stride": 3, "output_padding": 2}),
-    ("conv_transpose1d", [(1, 2, 4), (2, 1, 2)], {"dilation": 3, "output_padding": 2}),
-    ("conv_transpose2d", [(2, 2, 3, 3), (2, 2, 3, 2), (4,)], {"padding": 1, "groups": 2}),
-    ("conv_transpose3d", [(1, 2, 2, 2, 2), (2, 1, 2, 2, 2)], {"stride": 2}),
-    ("max_pool1d", [(2, 2, 9)], {"kernel_size": 3, "stride": 2, "dilation": 2}),
-    (
-        "max_pool2d",
-        [(2, 2, 6, 5)],
-        {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True},
-    ),
-    ("max_pool2d", [(2, 4, 5)], {"kernel_size": (2, 3), "stride": 1, "return_indices": True}),
-    ("max_pool3d", [(1, 2, 4, 4, 2)], {"kernel_size": 2, "stride": ()}),
-    ("avg_pool1d", [(2, 8)], {"kernel_size": 3, "padding": 1, "count_include_pad": False}),
-    ("avg_pool2d", [(2, 2, 5, 5)], {"kernel_size": 2, "ceil_mode": True}),
-    ("avg_pool3d", [(1, 2, 3, 3, 3)], {"kernel_size": 2, "stride": 1, "divisor_override": 3}),
-]
-OURS_ONLY = [
-    ("conv1d", [(2, 2, 2, 7), (2, 2, 3), (2,)], {"padding": "causal", "stride": 2}),
-    ("conv1d", [(2, 3), (2, 2, 3)], {"padding": 5, "padding_mode": "reflect"}),
-    ("conv2d", [(2, 4, 5), (1, 2, 2, 3)], {"padding": [(2, -1), 1], "padding_mode": "circular"}),
-    ("conv2d", [(2, 5, 4), (1, 2, 2, 3)], {"padding": "same", "stride": 2}),
-    ("conv1d", [(2, 6), (2, 2, 3)], {"padding": "full", "precision": "reproducible"}),
-    ("conv_transpose1d", [(2, 4), (2, 1, 3)], {"padding": "same", "stride": 2}),
-    ("conv_transpose1d", [(2, 4), (2, 1, 2)], {"padding": "same", "stride": 3}),
-    ("conv_transpose1d", [(2, 4), (2, 1, 3), (1,)], {"padding": [(-1, 2)], "output_padding": 4}),
-    ("max_pool2d", [(5, 5)], {"kernel_size": 2, "padding": "same"}),
-    ("avg_pool1d", [(2, 9)], {"kernel_size": 2, "padding": [(0, 1)], "dilation": 2}),
-]
-
-
-def cases(table):
-    ids = [f"{name}-{number}" for number, (name, *_) in enumerate(table)]
-    return pytest.mark.parametrize(("name", "shapes", "options"), table, ids=ids)
-
-
-def tensors(shapes, dtype=torch.float64, place="cpu"):
-    generator = torch.Generator().manual_seed(0)
-    made = (torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes)
-    return [tensor.to(place).requires_grad_() for tensor in made]
-
-
-def with_gradients(function, inputs):
-    """A function's results, then the gradients of a fixed weighted sum of the first."""
-    results = function(*inputs)
-    results = results if isinstance(results, tuple) else (results,)
-    weights = torch.arange(results[0].numel()).reshape(results[0].shape) % 5 - 2
-    return *results, *torch.autograd.grad(results[0], inputs, weights.to(results[0]))
+from tests.support.tensors import (
+    OURS_ONLY,
+    SHARED,
+    F,
+    Recorder,
+    cases,
+    everywhere,
+    ours,
+    tensors,
+    torch,
+    with_gradients,
+)
 
 
 @everywhere
@@ -143,17 +94,15 @@ def test_an_empty_batch_and_integer_maxima(place):
     torch.testing.assert_close(ours.max_pool1d(labels, 2), labels[:, 1:3])
 
 
-def test_the_core_works_in_the_tensors_own_memory(monkeypatch):
-    seen, run = [], gpuconv._api.dispatch.run
+def test_the_core_works_in_the_tensors_own_memory():
+    seen = []
 
-    def spy(describe, names, values, options, common):
-        seen.extend(array.ctypes.data for array in (*values[:2], common["out"]))
-        return run(describe, names, values, options, common)
+    def spy(*arrays, out, device):
+        seen.extend(array.ctypes.data for array in (*arrays, out))
 
-    monkeypatch.setattr(gpuconv._api.dispatch, "run", spy)
-    x, weight = tensors([(2, 3, 5, 5), (4, 3, 2, 2)], torch.bfloat16)
-    y = ours.conv2d(x.transpose(2, 3), weight)
-    assert seen == [x.data_ptr(), weight.data_ptr(), y.data_ptr()]
+    x, y = tensors([(2, 3, 5, 5), (2, 3, 4, 4)], torch.bfloat16)
+    ours._bridge.fill(spy, [x.transpose(2, 3)], y)
+    assert seen == [x.data_ptr(), y.data_ptr()]
 
 
 @everywhere
@@ -171,30 +120,6 @@ def test_autocast_narrows_convolutions_as_in_pytorch(dtype, place):
         torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_function_transforms():
-    def transformed(module):
-        def loss(weight, x):
-            y = module.max_pool1d(module.conv1d(x, weight, padding=1), 2, 1)
-            return module.avg_pool1d(module.conv_transpose1d(y, weight), 2).sin().sum()
-
-        per_sample = torch.vmap(torch.func.grad(loss), (None, 0))(weight, x)
-        return per_sample, torch.func.hessian(loss)(weight, x)
-
-    x, weight = tensors([(3, 2, 6), (2, 2, 2)])
-    torch.testing.assert_close(transformed(ours), transformed(F))
-
-
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_meta_tensors_inference_mode_and_vmap():
-    x, weight = tensors([(3, 2, 8), (4, 2, 3)])
-    assert ours.conv1d(x.to("meta"), weight.to("meta"), stride=2).shape == (3, 4, 3)
-    with torch.inference_mode():
-        torch.testing.assert_close(ours.conv1d(x + 0, weight), F.conv1d(x, weight))
-    mapped = torch.vmap(ours.conv1d, (0, None))(x, weight)
-    torch.testing.assert_close(mapped, F.conv1d(x, weight))
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -203,7 +128,7 @@ def test_meta_tensors_inference_mode_and_vmap():
         (lambda x, w: ours.conv1d(x, w, w.to("meta")), TypeError, r"bias\.to\(input\)"),
         (lambda x, w: ours.conv1d(x.long(), w.long()), TypeError, "float"),
         (lambda x, w: ours.avg_pool1d(x.long(), 2), TypeError, "float"),
-        (lambda x, w: ours.max_pool1d(x.cfloat(), 2), TypeError, "no maximum"),
+        (lambda x, w: ours.max_pool1d(x.cfloat(), 2), TypeError, "no order"),
         (lambda x, w: ours.conv2d(x, w), ValueError, "weight has shape"),
         (lambda x, w: ours.conv3d(x, w), ValueError, "input has shape"),
         (lambda x, w: ours.conv1d(x[:, :1], w), ValueError, "channels"),
@@ -214,11 +139,48 @@ def test_meta_tensors_inference_mode_and_vmap():
         (lambda x, w: ours.conv1d(x, w, padding=""), ValueError, "padding"),
         (lambda x, w: ours.conv1d(x, w, dilation=9), ValueError, "no window fits"),
         (lambda x, w: ours.conv_transpose1d(x, w, groups=-1), ValueError, "groups"),
+        (lambda x, w: ours.conv(x, w[0]), ValueError, "weight has shape"),
+        (lambda x, w: ours.max_pool(x, 2), TypeError, "how many axes"),
+        (lambda x, w: ours.adaptive_avg_pool1d(x, -1), ValueError, "output_size"),
+        (lambda x, w: ours.adaptive_max_pool1d(x, (2, 2)), ValueError, "output_size"),
+        (lambda x, w: ours.max_unpool1d(x, x.long() * 99, 2), ValueError, "window"),
+        (lambda x, w: ours.max_unpool1d(x, x, 2), TypeError, "indices"),
+        (lambda x, w: ours.max_unpool1d(x, x.long().to("meta"), 2), TypeError, "indices.to"),
+        (
+            lambda x, w: ours.max_unpool2d(x, x.long(), 2, output_size=[9]),
+            ValueError,
+            "output_size",
+        ),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(1, 2, 5), torch.ones(2, 2, 3))
+
+
+def test_the_core_refuses_to_drop_a_tangent_or_a_mask_and_the_cures_work():
+    x, weight, forward_ad = torch.ones(1, 3), torch.ones(1, 1, 2), torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, x)
+        with pytest.raises(TypeError, match=r"carries a tangent; use gpuconv\.torch, or x\.detach"):
+            gpuconv.conv1d(dual, weight)
+        assert forward_ad.unpack_dual(ours.conv1d(dual, weight)).tangent.tolist() == [[2, 2]]
+        assert gpuconv.conv1d(dual.detach(), weight).tolist() == [[2, 2]]
+    with pytest.warns(UserWarning, match="prototype"):
+        masked = torch.masked.masked_tensor(x, torch.tensor([[True, True, False]]))
+    for module in (gpuconv, ours):
+        with pytest.raises(TypeError, match=r"(?i)masked"):
+            module.conv1d(masked, weight)
+        assert module.conv1d(masked.to_tensor(0), weight).tolist() == [[2, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
+def test_a_tensor_given_to_the_core_as_out_is_written_or_refused(dtype):
+    x, out = np.arange(4.0), torch.zeros(3, 2, dtype=dtype)[:, 1]
+    assert gpuconv.conv1d(x, [1, 1], out=out) is out and out.tolist() == [1, 3, 5]
+    for unwritable in (torch.zeros(3, dtype=torch.cfloat).conj(), out.to("meta"), out.to_sparse()):
+        with pytest.raises((TypeError, ValueError, BufferError)):
+            gpuconv.conv1d(x, [1, 1], out=unwritable)
 
 
 def test_the_core_refuses_to_cut_a_graph():
@@ -234,129 +196,82 @@ def test_the_core_refuses_to_cut_a_graph():
     np.testing.assert_array_equal(gpuconv.conv1d(x.detach(), [1.0]), x.detach().numpy())
 
 
-# ---- The operators, and the compiler.
-
-
-class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "gpuconv":
-            self.calls[operator] = args
-        return operator(*args, **(kwargs or {}))
-
-
-@pytest.mark.slow
 @everywhere
-@cases([*(SHARED[i] for i in (2, 4, 9, 10, 13)), OURS_ONLY[3], OURS_ONLY[5]])
-def test_opcheck_passes_each_operator_that_a_call_and_its_gradient_use(
-    name, shapes, options, place
-):
-    x, *rest = tensors(shapes, place=place)
-    x = x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-    with Recorder() as recorder:
-        with_gradients(partial(getattr(ours, name), **options), [x, *rest])
-    assert len(recorder.calls) >= 2
-    for operator, args in recorder.calls.items():
-        leaves = [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in args]
-        torch.library.opcheck(operator, tuple(leaves))
+def test_the_rank_free_forms_go_beyond_three_axes(place):
+    x, weight = inputs = tensors([(2, 2, 3, 4, 3, 4), (2, 2, 2, 2, 2, 2)], place=place)
+
+    def network(module, x, weight):
+        y = module.max_pool(module.conv(x, weight, padding=1), (2, 1, 2, 1))
+        return module.avg_pool(module.conv_transpose(y, weight), (1, 2, 1, 2))
+
+    expected = network(gpuconv, x.numpy(force=True), weight.numpy(force=True))
+    torch.testing.assert_close(network(ours, x, weight).cpu(), torch.from_numpy(expected))
+    assert torch.autograd.gradcheck(partial(network, ours), inputs, fast_mode=True)
 
 
-def network(x, down, up, bias):
-    x = ours.conv2d(x, down, bias, stride=2, padding="same", padding_mode="reflect").tanh()
-    x = ours.max_pool2d(x, 3, 2, 1, ceil_mode=True)
-    x = ours.conv_transpose2d(x, up, stride=2, padding=[(0, 1), 1], output_padding=1)
-    return ours.avg_pool2d(x, 2)
-
-
-WEIGHTS = [(4, 3, 3, 3), (4, 2, 3, 3), (4,)]
-
-
-@pytest.mark.slow
 @everywhere
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_compile_makes_one_graph(layout, place):
-    torch.compiler.reset()
-    x, *weights = tensors([(2, 3, 12, 11), *WEIGHTS], place=place)
-    inputs = [x.detach().contiguous(memory_format=layout).requires_grad_(), *weights]
-    compiled = torch.compile(network, fullgraph=True)
-    torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(network, inputs))
+@pytest.mark.parametrize(
+    ("shape", "window", "output_size"),
+    [
+        ((2, 8), (2,), None),
+        ((2, 2, 7, 5), (2,), (2, 2, 7, 5)),
+        ((1, 2, 4, 7, 4), (3, 3, 1), (4, 7, 4)),
+    ],
+)
+def test_unpooling_is_pytorchs(shape, window, output_size, place):
+    rank, inputs = max(1, len(shape) - 2), tensors([shape], place=place)
 
+    def unpooled(module, x):
+        maxima, indices = getattr(module, f"max_pool{rank}d")(x, *window, return_indices=True)
+        unpool = getattr(module, f"max_unpool{rank}d")
+        return unpool(maxima.sin(), indices, *window, output_size=output_size)
 
-@pytest.mark.slow
-def test_function_transforms_compile_and_a_module_exports():
-    torch.compiler.reset()
-    x, *weights = (tensor.detach() for tensor in tensors([(2, 3, 12, 11), *WEIGHTS]))
-
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return network(x, *weights)
-
-    def derivatives(x):
-        return torch.func.jvp(model, (x,), (x,)), torch.func.grad(lambda x: model(x).sum())(x)
-
-    model = Model()
-    compiled = torch.compile(derivatives, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(compiled(x), derivatives(x))
-    exported = torch.export.export(model, (x,)).module()
-    inputs = [x.requires_grad_()]
-    torch.testing.assert_close(with_gradients(exported, inputs), with_gradients(model, inputs))
-
-
-@pytest.mark.slow
-def test_each_function_compiles_by_itself():
-    torch.compiler.reset()
-    for name, shapes, options in SHARED:
-        function, inputs = getattr(ours, name), tensors(shapes)
-        compiled = torch.compile(function, fullgraph=True, backend="eager")
-        torch.testing.assert_close(compiled(*inputs, **options), function(*inputs, **options))
-
-
-@pytest.mark.slow
-def test_one_compilation_serves_every_size():
-    torch.compiler.reset()
-    compiled = torch.compile(network, fullgraph=True, backend="aot_eager")
-    for step in range(9):
-        inputs = tensors([(2 + step, 3, 20 + step, 41 - step), *WEIGHTS])
-        for axis in (0, 2, 3):
-            torch._dynamo.mark_dynamic(inputs[0], axis)
-        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-            actual = with_gradients(compiled, inputs)
-        torch.testing.assert_close(actual, with_gradients(network, inputs))
-
-
-@pytest.mark.slow
-def test_compile_with_everything_dynamic_under_autocast():
-    torch.compiler.reset()
-    compiled = torch.compile(network, fullgraph=True, dynamic=True, backend="aot_eager")
-    inputs = tensors([(2, 3, 12, 11), *WEIGHTS], torch.float32)
-    with torch.autocast("cpu"):
-        actual, expected = compiled(*inputs), network(*inputs)
-    assert actual.dtype == torch.bfloat16
+    actual, expected = (with_gradients(partial(unpooled, module), inputs) for module in (ours, F))
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.gpu
-def test_work_goes_on_torchs_stream_and_waits_for_nothing():
-    x, weight = (t.detach() for t in tensors([(8, 4, 64, 64), (4, 4, 3, 3)], place="cuda"))
-    expected, late, stream = ours.conv2d(x, weight), torch.zeros_like(x), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        ours.conv2d(late, weight)  # This stream's first allocations may wait.
-        torch.cuda._sleep(10**9)
-        actual = ours.conv2d(late.copy_(x), weight)
-        assert not stream.query()
-    stream.synchronize()
-    torch.testing.assert_close(actual, expected)
-
-
-@pytest.mark.gpu
-def test_tensors_on_a_gpu_that_is_not_current():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    inputs = tensors([(2, 3, 8), (4, 3, 3)], place="cuda:1")
-    torch.testing.assert_close(
-        with_gradients(ours.conv1d, inputs), with_gradients(F.conv1d, inputs)
+@everywhere
+def test_unpooling_has_the_true_derivatives_where_indices_repeat(place):
+    (x,), indices = (
+        tensors([(2, 3)], place=place),
+        torch.tensor([[1, 1, 3], [2, 2, 2]], device=place),
     )
+    unpool = partial(ours.max_unpool, indices=indices, kernel_size=(3,), stride=1)
+    checks = {"check_forward_ad": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(unpool, x, **checks)
+    assert torch.autograd.gradgradcheck(lambda x: unpool(x).sin(), x, check_fwd_over_rev=True)
+    torch.testing.assert_close(torch.func.jacrev(unpool)(x), torch.func.jacfwd(unpool)(x))
+
+
+@pytest.mark.parametrize("box", [np.array, torch.tensor, lambda n: [np.array(n)]])
+def test_a_gradient_uses_the_arguments_as_they_were_at_the_call(box):
+    (x,), dilation = tensors([(1, 1, 8)]), box(2)
+    y = ours.conv1d(x, x.new_ones(1, 1, 3), padding="same", dilation=dilation)
+    (dilation[0] if isinstance(dilation, list) else dilation)[...] = 1
+    assert torch.autograd.grad(y[0, 0, 4], x)[0].flatten().tolist() == [0, 0, 1, 0, 1, 0, 1, 0]
+
+
+@everywhere
+def test_a_reproducible_bias_gradient_is_summed_in_the_cores_order(place):
+    x, weight, bias, grad = tensors(
+        [(9, 1, 999), (2, 1, 1), (2,), (9, 2, 999)], torch.float32, place
+    )
+    (actual,) = torch.autograd.grad(
+        ours.conv1d(x, weight, bias, precision="reproducible"), bias, grad
+    )
+    ones = np.ones(x.shape, "f4")
+    expected = gpuconv.conv_grad_weight(
+        grad.numpy(force=True), ones, weight.shape, precision="reproducible", device="cpu"
+    )
+    assert actual.tolist() == expected.ravel().tolist()
+
+
+@everywhere
+def test_the_gradient_of_max_pooling_keeps_the_indices_and_not_the_input(place):
+    (x,), kept = tensors([(2, 8, 8)], place=place), []
+    keep = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)
+    with keep, Recorder() as recorder:
+        ours.max_pool2d(x, 2).sum().backward()
+        ours.max_pool2d(x.detach(), 2)
+    assert [(tensor.dtype, tensor.shape) for tensor in kept] == [(torch.int64, (2, 4, 4))]
+    assert recorder.names == ["max_pool_with_indices", "max_pool_grad", "max_pool"]
