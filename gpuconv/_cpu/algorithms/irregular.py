@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.partition import Block, block_shape, box, cut, slices
 from gpuconv._core.problem import Operands, Problem, Run, Shape
-from gpuconv._core.spans import cells_in_windows, most_met, windows_over_cells
+from gpuconv._core.spans import Spans, cells_in_windows, most_met, windows_over_cells
 from gpuconv._core.summation import is_long
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import write
-from gpuconv._cpu.runtime.threads import worthwhile
+from gpuconv._cpu.runtime.threads import run_blocks, worthwhile
 from gpuconv._cpu.sums import start_sums
 
 from . import adaptive
-from .adaptive import Prepare, hull, run_by_blocks
+from .adaptive import hull, run_by_blocks
+from .span_reductions import Prepare
 
-_CHECKED_CELLS = 1 << 15
+_CHECKED_CELLS = 1 << 16
 _KEPT_WINNERS = 1 << 21
 
 
@@ -44,20 +46,29 @@ def _below(values: Array, limit: Any) -> Array:
     return np.asarray(values.view(np.uint64) < limit)
 
 
+@cached
+def _limits(spans: Spans, windows: range, trailing: int) -> Array:
+    """Each window's start and width, along the first of so many trailing axes."""
+    starts, stops = spans.of(windows)
+    return np.array([starts, stops - starts]).reshape(2, -1, *[1] * (trailing - 1))
+
+
 def first_stray(problem: Problem, winners: Array) -> tuple[int, ...] | None:
     """The place of an index that is outside its own window, if there is one."""
     spans, sizes = cells_in_windows(problem), problem.shapes.x[3:]
-    for block in cut(box(winners.shape), block_shape(winners.shape, limit=_CHECKED_CELLS)):
+    strays = []
+
+    def check(block: Block, _: object) -> None:
         flat = winners[slices(block)].astype(INT64, copy=False)
-        inside = np.ones_like(flat, bool)
         for number, at in enumerate(_coordinates(flat, sizes)):
-            ends = spans[number].of(block[3 + number])
-            starts, stops = (end.reshape(-1, *[1] * (len(sizes) - 1 - number)) for end in ends)
-            inside &= _below(at - starts, (stops - starts).astype(np.uint64))
-        if not inside.all():
-            offsets = np.argwhere(~inside)[0]
-            return tuple(some[offset] for some, offset in zip(block, offsets, strict=True))
-    return None
+            starts, widths = _limits(spans[number], block[3 + number], len(sizes) - number)
+            if not (inside := _below(at - starts, widths.view(np.uint64))).all():
+                offsets = np.argwhere(~inside)[0]
+                strays.append(tuple(some[n] for some, n in zip(block, offsets, strict=True)))
+
+    blocks = list(cut(box(winners.shape), block_shape(winners.shape, limit=_CHECKED_CELLS)))
+    run_blocks(check, blocks, worthwhile(winners.size * adaptive.CELL_SECONDS), 64 * _CHECKED_CELLS)
+    return min(strays, default=None)
 
 
 def _places(winners: Array, cells: Block, sizes: Shape) -> Array:
@@ -107,7 +118,7 @@ def _winners(problem: Problem, plain: Prepare, windows: Block) -> Callable[[Oper
 
 def _scatter(problem: Problem, plain: Prepare, block: Block) -> Run:
     """A block of `x`, from the windows over it, which NumPy takes in row-major order."""
-    spans, shape = windows_over_cells(problem), tuple(map(len, block))
+    spans = windows_over_cells(problem)
     windows, unpooling = hull(spans, block), problem.kind == "max_unpool"
     dtype = problem.dtype if unpooling else problem.sum_dtype
     winners_of = _winners(problem, plain, windows)
@@ -115,7 +126,11 @@ def _scatter(problem: Problem, plain: Prepare, block: Block) -> Run:
     def run(operands: Operands[Any]) -> None:
         places = _places(winners_of(operands), block, problem.shapes.x[3:])
         terms = operands.y[slices(windows)].astype(dtype, copy=False).ravel()
-        cells = np.empty(prod(shape) + 1, dtype)  # The last takes what belongs elsewhere.
+        target = operands.x[slices(block)]
+        in_place = target.dtype == dtype and target.flags.c_contiguous
+        cells = target.reshape(-1) if in_place else np.empty(target.size, dtype)
+        if places.max(initial=0) == target.size:
+            places, terms = places[places < target.size], terms[places < target.size]
         if unpooling:
             cells.fill(0)
             cells[places] = terms
@@ -123,7 +138,8 @@ def _scatter(problem: Problem, plain: Prepare, block: Block) -> Run:
             sums = start_sums(cells, is_long(most_met(spans), dtype))
             sums.scatter(places, terms)
             sums.finish()
-        write(cells[:-1].reshape(shape), operands.x[slices(block)], problem.dtype)
+        if not in_place:
+            write(cells.reshape(target.shape), target, problem.dtype)
 
     return run
 
