@@ -19,7 +19,8 @@ float32's: it rounds each factor by up to 2**-11."""
 class Expected:
     """The interval in which each cell of a case's result must lie.
 
-    Rounding and the cast into `out` never reorder numbers, so they are applied to both ends.
+    The one rounding, from a sum to the dtype of the result, never reorders numbers. So it is
+    applied to both ends.
     With `exact`, a sum must not round at all while its absolute products fit the mantissa.
     """
 
@@ -37,7 +38,8 @@ class Expected:
                 ends = (
                     e.astype(reference.sum_dtype(dtype)) for e in (values - error, values + error)
                 )
-            self.low, self.high = (reference.cast(end.astype(dtype), self.dtype) for end in ends)
+            summed = reference.sum_dtype(dtype)
+            self.low, self.high = (reference.cast(end.astype(summed), self.dtype) for end in ends)
 
     def check(self, results):
         result, *indices = results
@@ -62,12 +64,17 @@ def _allowed_error(case, operands, values, dtype, exact):
     options = {name: value for name, value in case.options.items() if name != "activation"}
 
     def total(of):
-        chooser = "x" if case.function == "max_pool_grad" else None
+        chooser = "x" if "max_pool_grad" in case.function else None
         arrays = {n: a if n == chooser else of(a.astype(complex)) for n, a in operands.items()}
         return np.abs(case.but(options=options).reference(arrays)[0])
 
     magnitude, facts = np.nan_to_num(total(np.abs), posinf=0), np.finfo(dtype)
     terms = np.prod(case.window) if case.pooling else total(lambda array: np.ones(array.shape))
+    if "adaptive" in case.function:
+        ratios = np.divide(case.shape[2:], case.window)
+        terms = np.prod(np.maximum(ratios, 1 / ratios) + 1)
+    if case.options.get("nan_policy") == "omit":
+        terms = 4 * np.nan_to_num(terms) + 16  # It is a product of three sums.
     # Independent roundings grow as the root of their number. The worst case, which grows as the
     # number itself, is so wide that it would pass TF32.
     error = (4 + np.sqrt(terms) / 2) * float(facts.eps) * magnitude
@@ -77,9 +84,9 @@ def _allowed_error(case, operands, values, dtype, exact):
         factors = (np.abs(array.astype(complex)) for array in list(operands.values())[:2])
         product = np.prod([f.max(initial=0, where=np.isfinite(f)) for f in factors])
         error = error + FAST_ERROR[facts.dtype.itemsize] * magnitude.max(initial=product)
-    elif exact and case.function == "avg_pool":
+    elif exact and case.function.endswith("avg_pool"):
         error = np.where(values == np.rint(values), 0, error)
-    elif exact and case.function != "avg_pool_grad":
+    elif exact and "avg_pool_grad" not in case.function:
         error = np.where(magnitude <= 2 ** (facts.nmant + 1), 0, error)
     return error
 
