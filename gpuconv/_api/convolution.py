@@ -63,16 +63,22 @@ def _conv(
         ``"reproducible"`` gives the same bits on every device. ``"fast"`` allows TF32,
         Winograd and FFT, whose error is relative to the whole array.
     out : array, optional
-        Receives the result, cast to its dtype, and is returned. It may overlap an input.
+        Receives the sums, rounded once to its dtype, and is returned.
+        It may overlap an input.
     device : {"auto", "cpu", "cuda"}, default "auto"
         Where to compute. The variable ``GPUCONV_DEVICE`` sets what ``"auto"`` means.
     algorithm : str, default "auto"
-        Or one of the `candidates` that `explain` lists.
+        Or ``"tune"``, or one of the `candidates` or `configurations` that `explain` lists.
 
     Returns
     -------
     array
         ``(*batch, K, *out)``: a CuPy array if `x` is on a GPU, and otherwise a NumPy array.
+
+    Raises
+    ------
+    OverflowError
+        If a sum of integers passes int64.
 
     Examples
     --------
