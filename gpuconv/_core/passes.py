@@ -120,6 +120,9 @@ class Filter(NamedTuple):
     whole chain without rounding to any `dtype`, and divide once. No valid cell gives NaN."""
     precision: Precision = "full"
     """Under ``"reproducible"`` a sum takes its taps in order, and rounds every product."""
+    ordered: bool = False
+    """Whether this is a difference whose first branch is never less than its second. On unsigned
+    integers it then needs no check."""
 
 
 class Halo(NamedTuple):

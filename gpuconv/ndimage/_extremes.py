@@ -97,7 +97,22 @@ def morphology(
         )
         for _, verbs in terms
     ]
-    return _filter(call, branches, tuple(sign for sign, _ in terms))
+    filter = _filter(call, branches, tuple(sign for sign, _ in terms))
+    if len(terms) == 2 and heights is None:
+        windows = [window for branch in branches for window in branch]
+        return filter._replace(ordered=_is_ordered(formula, windows, cells))
+    return filter
+
+
+def _is_ordered(formula: str, windows: list[Pass | Footprint], cells: Array | None) -> bool:
+    """Whether a flat gradient or top-hat is sure not to be negative, even at the edges."""
+    modes = {window.mode for window in windows}
+    if formula == "gradient":
+        return all(isinstance(window, Pass) or window.holds_centre for window in windows)
+    # An opening lies below its input if the extended erosion is the erosion of the extended input.
+    centred = all(a == b for window in windows for a, b in window.padding.values())
+    mirrored = cells is None or all((cells == np.flip(cells, a)).all() for a in range(cells.ndim))
+    return modes <= ({"circular", "reflect", "symmetric"} if centred and mirrored else {"circular"})
 
 
 @np.errstate(all="ignore")

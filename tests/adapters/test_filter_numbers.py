@@ -1,5 +1,7 @@
 """The accuracy of the named `ndimage` filters, their missing data, and where they depart."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -7,6 +9,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from gpuconv import ndimage
+from gpuconv._core.chain.arithmetic import cells_of, typed_filter
+from gpuconv.ndimage._probe import described
 from tests.support.adapters import SEEDS, assert_same
 from tests.support.filters import BOXES, EXTREMES, GAUSSIANS, ball, calls, for_all, noise
 
@@ -194,6 +198,23 @@ def test_an_integer_result_never_wraps(name, x, options):
     assert (out == 7).all()
     cured = getattr(ndimage, name)(x, output=float, **options)
     assert_allclose(cured, getattr(scipy.ndimage, name)(x.astype(float), **options), strict=True)
+
+
+@pytest.mark.parametrize("name", ["white_tophat", "black_tophat", "morphological_gradient"])
+@pytest.mark.parametrize("mode", ["reflect", "mirror", "wrap", "nearest", "constant"])
+def test_a_difference_goes_unchecked_only_if_it_cannot_be_negative(name, mode):
+    function, x = getattr(ndimage, name), noise((40, 4, 5), "u1")
+    ring = ball(2) & ~np.pad(ball(1), 1)
+    for footprint, origin in product([ball(2), ring, np.eye(3), np.ones((3, 4))], [0, 1]):
+        options = {"footprint": footprint, "origin": origin, "mode": mode, "axes": (1, 2)}
+        typed = typed_filter(described(function, x.shape, x.dtype, **options), cells_of(x.dtype))
+        expected = getattr(scipy.ndimage, name)(x.astype("i8"), **options)
+        if expected.min() < 0:
+            assert typed.checked
+        else:
+            assert_same(function(x, **options), expected.astype("u1"))
+    usual = described(function, x.shape, x.dtype, footprint=ball(2, 3))
+    assert not typed_filter(usual, cells_of(x.dtype)).checked
 
 
 def test_only_the_final_result_must_fit():

@@ -110,7 +110,7 @@ def test_a_disk_or_a_ball_does_not_cost_its_area(rank, radius, monkeypatch):
     [
         ("gaussian_filter", {"sigma": 12, "mode": "constant", "cval": 3}),
         ("gaussian_gradient_magnitude", {"sigma": 1}),
-        ("white_tophat", {"size": 5}),
+        ("white_tophat", {"size": 5, "mode": "nearest"}),
     ],
 )
 def test_scratch_does_not_grow_with_the_array(name, options):

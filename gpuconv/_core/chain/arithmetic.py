@@ -228,6 +228,9 @@ def _total(terms: Sequence[Cells], filter: Filter) -> Cells:
         dtypes = [FLOAT32 if term.whole else term.dtype for term in terms]
         wide = is_whole(filter.dtype) or any(t.whole and t.dtype.itemsize > 2 for t in terms)
         return Cells(np.result_type(*map(sum_dtype, [*dtypes, FLOAT64 if wide else filter.dtype])))
+    if filter.ordered:
+        low, high = min(term.low for term in terms), max(term.high for term in terms)
+        return _whole(min(low, 0), max(high, high - low), _INTEGERS[0])
     low, high, ends = 0, 0, []
     for term, sign in zip(terms, filter.signs, strict=True):
         least, most = sorted((sign * int(term.low), sign * int(term.high)))
