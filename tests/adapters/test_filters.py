@@ -21,9 +21,17 @@ from tests.support.adapters import (
     whole_numbers,
 )
 from tests.support.devices import GPU, NUMPY, SIMULATOR, SLOW_SIMULATOR, on, simulated_gpu
+from tests.support.filters import without_shortcuts
 
 MODES = ["reflect", "constant", "nearest", "mirror", "wrap"]
 STENCIL = np.array([[2, 7, 2], [7, -36, 7], [2, 7, 2]]) / 11
+
+
+@pytest.fixture(autouse=True)
+def _general_path():
+    """These arrays are small enough for `ndimage` to take another."""
+    with without_shortcuts():
+        yield
 
 
 def _host(array):
