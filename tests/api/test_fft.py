@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpuconv as gc
-from gpuconv._api.operator import prepare
 from gpuconv._core import caches, fft
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Operands
@@ -54,7 +53,7 @@ def test_every_form_gives_the_plain_sums_without_the_exact_algorithm(form, holes
     for seed in range(25):
         operands, options = random_call(seed, holes)
         expected = gc.conv(*operands, **options, algorithm="direct", device="cpu")
-        operator = prepare(gc.conv, *operands, **options, algorithm="fft", device="cpu")
+        operator = gc.prepare(gc.conv, *operands, **options, algorithm="fft", device="cpu")
         for found in (
             gc.conv(*operands, **options, algorithm="fft", device="cpu"),
             operator(operands[0]),

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpuconv as gc
-from gpuconv._api.operator import Operator, prepare
+from gpuconv import Operator, prepare
 from tests.simulator import simulated_gpu
 from tests.support.case import on_host, real_numbers, whole_numbers
 from tests.support.checking import assert_same_bits

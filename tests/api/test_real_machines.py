@@ -8,8 +8,7 @@ from numpy.testing import assert_array_equal
 
 import gpuconv as gc
 from gpuconv import ndimage
-from gpuconv._api.operator import prepare
-from gpuconv._cuda import runtime
+from gpuconv._cuda import algorithms, runtime
 from gpuconv._cuda.runtime.pipeline import LANES
 from gpuconv._plan import streaming
 from tests.api.test_dispatch import EXPECTED, HEAVY, SMALL, Foreign, small_call
@@ -27,7 +26,9 @@ def gpu():
 
 
 @pytest.mark.parametrize("allocator", ["CuPy's", "another"])
-def test_with_no_room_for_scratch_the_next_candidate_runs(allocator):
+def test_with_no_room_for_scratch_the_next_candidate_runs(allocator, monkeypatch):
+    rivals = {name: algorithms.ALGORITHMS[name] for name in ("direct", "mma")}
+    monkeypatch.setattr(algorithms, "ALGORITHMS", rivals)  # So that the first choice has to pack.
     x, weight = np.ones((2, 64, 24, 24), "f2"), np.ones((64, 64, 3, 3), "f2")
     with simulated_gpu() as gpu:
         cupy, refused = gpu.cupy, []
@@ -148,7 +149,7 @@ def test_a_pinned_weight_may_be_changed_when_the_call_returns(gpu):
     "call",
     [
         lambda x, out: gc.conv1d(x, [2.0], out=out, algorithm="direct"),
-        lambda x, out: prepare(gc.conv1d, np.ones(8, "f4"), [2.0], algorithm="direct")(x, out),
+        lambda x, out: gc.prepare(gc.conv1d, np.ones(8, "f4"), [2.0], algorithm="direct")(x, out),
     ],
     ids=["core", "prepared"],
 )
