@@ -1,52 +1,28 @@
 // A strided copy that converts: the cast into `out`, and the packing pass before a GEMM.
 //
 // Columns run along the target's fastest axis; the RANK other axes are flattened into rows, the
-// source's fastest last. A thread owns VECTOR columns of one row, and LANES threads share a row.
-// With few LANES a warp reads and writes whole sectors even while it transposes, so no shared
+// source's fastest last. A thread owns VECTOR columns of one row, and `lanes` threads share a row.
+// With few lanes a warp reads and writes whole sectors even while it transposes, so no shared
 // memory is needed. Columns that the source lacks are zeros, as is all of a null source.
 #include "indexing.cuh"
+#include "tf32x3.cuh"
 
 struct Params {
-  Divisor column_blocks, extents[RANK];
-  Index rows, columns, source_columns;
+  Divisor lanes, column_blocks, extents[RANK];
+  Index block_rows, rows, columns, source_columns;
   Point source_strides, target_strides;
   Index source_step, target_step;  // between columns
   Index low_offset;                // split_tf32: from a high part to its low part
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
-
-// Whether three TF32 products would fall short of float32: for Inf and NaN, near either end of the
-// range, and for whole numbers that need a low part, since low times low is dropped.
-__device__ inline bool needs_float32(float value, float low) {
-  const float size = fabsf(value);
-  const bool ordinary = (value == 0) | ((size >= 0x1p-51f) & (size <= 0x1p55f));
-  return !ordinary | ((low != 0) & (value == rintf(value)));
-}
-
-// A cell that needs float32 becomes NaN, which marks exactly the outputs that must be done again.
-template <class T>
-__device__ void split(T* target, Index low_offset, const Vector<Source, VECTOR>& cells,
-                      int* alarm) {
-  Vector<T, VECTOR> high, low;
-  bool marked = false;
-#pragma unroll
-  for (int i = 0; i < VECTOR; ++i) {
-    const T cell = convert<T>(cells[i]), rounded = tf32(cell);
-    const bool mark = needs_float32(cell, cell - rounded);
-    high[i] = mark ? __uint_as_float(0x7fc00000) : rounded;
-    low[i] = tf32(cell - rounded);
-    marked |= mark;
-  }
-  store_vector(target, high);
-  store_vector(target + low_offset, low);
-  if (marked) *alarm = 1;
-}
+static_assert(MATCHES_PYTHON(Params{}));
 
 template <Transform HOW, class T>
-__device__ void write(T* target, Index low_offset, const Vector<Source, VECTOR>& cells,
-                      int* alarm) {
+__device__ void write(T* target, Index low_offset, const Vector<Source, VECTOR>& cells) {
   if constexpr (HOW == Transform::split_tf32) {
-    split(target, low_offset, cells, alarm);
+    // One of the NaNs has a high part of no bits, which gemm.cu would take for padding.
+    const auto cell = [&](int i) { return is_nan(cells[i]) ? quiet_nan() : convert<T>(cells[i]); };
+    store_cells<VECTOR>(target, [&](int i) { return high_part(cell(i)); });
+    store_cells<VECTOR>(target + low_offset, [&](int i) { return low_part(cell(i)); });
   } else {
     store_cells<VECTOR>(target, [&](int i) {
       T cell = HOW == Transform::saturate ? saturate<T>(cells[i]) : convert<T>(cells[i]);
@@ -59,11 +35,11 @@ __device__ void write(T* target, Index low_offset, const Vector<Source, VECTOR>&
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_kernel(const int* flag, const Source* source, Target* target, int* alarm,
+    copy_kernel(const int* flag, const Source* source, Target* target,
                 const __grid_constant__ Params p) {
-  Index row = blockIdx.x;
-  const Index column = (p.column_blocks.peel(row) * LANES + threadIdx.x % LANES) * VECTOR;
-  row = row * (THREADS / LANES) + threadIdx.x / LANES;
+  Index row = blockIdx.x, own_row = threadIdx.x;
+  const Index column = (p.column_blocks.peel(row) * p.lanes.value + p.lanes.peel(own_row)) * VECTOR;
+  row = row * p.block_rows + own_row;
   if (unneeded(flag) || row >= p.rows || column >= p.columns) return;
 
   Point at;
@@ -76,5 +52,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     cells[i] = column + i < p.source_columns ? source[from + i * p.source_step] : Source{};
   }
   Target* to = target + dot(at, p.target_strides) + column * p.target_step;
-  write<TRANSFORM>(to, p.low_offset, cells, alarm);
+  write<TRANSFORM>(to, p.low_offset, cells);
 }

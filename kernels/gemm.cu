@@ -1,6 +1,7 @@
-// Dense convolution and both its gradients as an implicit GEMM: no patch matrix is ever stored.
+// An implicit GEMM that gathers each tap's cells by itself: for weight gradients, for `wgmma`, and
+// for the windows that do not suit halo.cu. No patch matrix is ever stored.
 //
-// A block owns ROWS x COLUMNS cells of one group's result, for one stride phase and one slice of
+// A block owns ROWS x COLUMNS cells of one group's result, for one stride phase and one split of
 // the terms. Tiles of terms pass through a ring of STAGES shared-memory stages: gemm_loader.cuh
 // fills them, a core from gemm_cores.cuh multiplies them, and the sums leave through shared memory
 // in the caller's layout, with the bias.
@@ -14,30 +15,22 @@ static_assert(AHEAD >= 1);
 
 // The block's results, in the order of the result's memory. A spare chunk staggers the banks.
 struct Results {
-  static constexpr int RUN = FILTERS_ADJACENT ? COLUMNS : ROWS * INTERLEAVE;
+  static constexpr int RUN = FILTERS_ADJACENT ? COLUMNS : ROWS;
   static constexpr int PITCH = RUN + 16 / sizeof(Result);
   Result cells[ROWS * COLUMNS / RUN * PITCH];
   Index offsets[ROWS];
   bool real[ROWS];
 
   __device__ Result& at(int row, int column) {
-    if (FILTERS_ADJACENT) return cells[row * PITCH + column];
-    return cells[column / INTERLEAVE * PITCH + row * INTERLEAVE + column % INTERLEAVE];
+    return cells[FILTERS_ADJACENT ? row * PITCH + column : column * PITCH + row];
   }
 
   __device__ void locate_rows(const Block& block) {
     for (int row = threadIdx.x; row < ROWS; row += THREADS) {
       const Place place = block.row_at(block.row + row);
-      offsets[row] = place.other + block.slice * block.p.slice_stride;
+      offsets[row] = place.other + block.split * block.p.split_stride;
       real[row] = place.real;
     }
-  }
-
-  // Where a cell goes in the result.
-  __device__ Index offset(const Block& block, int row, int column) const {
-    const Strides& strides = block.p.result_strides;
-    return offsets[row] + (block.column + column) / INTERLEAVE * strides.channel +
-           column % INTERLEAVE * (strides.spatial[RANK - 1] / INTERLEAVE);
   }
 
   // Deals the cells to the threads, N at a time, and calls `visit(row, column)` for the real ones.
@@ -45,10 +38,18 @@ struct Results {
   __device__ void deal(const Block& block, Visit visit) {
 #pragma unroll UNROLL
     for (unsigned n = threadIdx.x * N; n < ROWS * COLUMNS; n += THREADS * N) {
-      const int row = FILTERS_ADJACENT ? n / RUN : n % RUN / INTERLEAVE;
-      const int column = FILTERS_ADJACENT ? n % RUN : n / RUN * INTERLEAVE + n % INTERLEAVE;
+      const int row = FILTERS_ADJACENT ? n / RUN : n % RUN;
+      const int column = FILTERS_ADJACENT ? n % RUN : n / RUN;
       if (real[row] && block.column + Index(column) < block.p.columns) visit(row, column);
     }
+  }
+
+  template <int N>
+  __device__ void store(const Block& block, Result* result) {
+    deal<N, 4>(block, [&](int row, int column) {
+      const Index offset = offsets[row] + (block.column + column) * block.p.result_strides.channel;
+      store_vector(result + offset, load_cells<N>(&at(row, column)));
+    });
   }
 };
 
@@ -57,6 +58,13 @@ union alignas(1024) Shared {
   Results results;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The number that a staged cell stands for. A high part of no bits is a zero that was filled in.
+__device__ inline Sum value_of(Factor cell) {
+  const Sum value = convert<Sum>(cell);
+  if (!TF32X3 || __float_as_uint(value) == 0) return value;
+  return from_high_part(value);
+}
 
 // A transposed tile has zeros where no window is, and an infinite weight turns them into NaN. So a
 // NaN, which is rare, is worked out again from the terms that exist.
@@ -69,34 +77,16 @@ __device__ inline Sum recompute(const Block& block, Index row, Index column, con
     const Place term = block.term_at(n);
     Index offset;
     if (!block.lands(place, term, offset)) continue;
-    sum +=
-        convert<Sum>(source[offset]) * convert<Sum>(weight[block.weight_at(column) + term.other]);
+    sum += value_of(source[offset]) * value_of(weight[block.weight_at(column) + term.other]);
   }
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    gemm_kernel(const int* flag, const Factor* __restrict__ source,
-                const Factor* __restrict__ weight, const Bias* __restrict__ bias,
-                Result* __restrict__ result, const __grid_constant__ Params p) {
-  Shared& shared = shared_memory<Shared>();
-  const Block block(p);
-  if (unneeded(flag) || block.row >= block.rows) return;
-
-  Results& results = shared.results;
-  if (CORE == Core::fma && p.epilogue.only_nans) {  // Most blocks have nothing to mend.
-    bool marked = false;
-    results.locate_rows(block);
-    __syncthreads();
-    results.deal<1, 4>(block, [&](int row, int column) {
-      marked |= is_nan(result[results.offset(block, row, column)]);
-    });
-    if (!__syncthreads_or(marked)) return;
-  }
-
+// Stages all of the block's terms in turn, and calls `multiply(stage, refill)` for each tile.
+template <class Multiply>
+__device__ void sweep(Shared& shared, const Block& block, const Factor* source,
+                      const Factor* weight, Multiply multiply) {
   const Loader loader(block);
-  Multiplier core;
-
   // Terms beyond the block's last are staged as zeros, so the loop has no branch.
   const auto fill = [&](int stage, Index first) {
     loader.load(shared.stages[stage], first, source, weight);
@@ -110,26 +100,64 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     await_stages<AHEAD - 1>();
     publish_tiles();
     __syncthreads();  // This tile has landed, and nothing reads the stage that is written next.
-    core.multiply(shared.stages[reading].a, shared.stages[reading].b,
-                  [&] { fill(writing, term + AHEAD * TILE_TERMS); });
+    multiply(shared.stages[reading], [&] { fill(writing, term + AHEAD * TILE_TERMS); });
     reading = reading + 1 == STAGES ? 0 : reading + 1;
     writing = writing + 1 == STAGES ? 0 : writing + 1;
   }
-  core.finish();
   await_stages<0>();
+}
+
+// A factor that TF32 parts cannot serve has made its sums NaN. Multiply-adds do those again.
+template <class Sums>
+__device__ void repair_tf32x3(Sums& sums, Shared& shared, const Block& block, const Factor* source,
+                              const Factor* weight) {
+  if constexpr (TF32X3) {
+    if (!block_has_nan(sums)) return;
+    Repair repair(sums);
+    sweep(shared, block, source, weight, [&](Stage& stage, auto refill) {
+      refill();
+#pragma unroll 1
+      for (int n = 0; n < TILE_TERMS; ++n) {
+        const int high = n / 8 * 16 + n % 8;
+        const auto cell = [&](auto& tile, int row) {
+          return value_of(tile.cells[tile.offset({row, high})]);
+        };
+        Sum b[Sums::OWN_COLUMNS];
+#pragma unroll
+        for (int c = 0; c < Sums::OWN_COLUMNS; ++c) b[c] = cell(stage.b, sums.column(c));
+#pragma unroll
+        for (int r = 0; r < Sums::OWN_ROWS; ++r) repair.add(r, cell(stage.a, sums.row(r)), b, ~0u);
+      }
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    gemm_kernel(const int* flag, const Factor* __restrict__ source,
+                const Factor* __restrict__ weight, const Bias* __restrict__ bias,
+                Result* __restrict__ result, const __grid_constant__ Params p) {
+  Shared& shared = shared_memory<Shared>();
+  const Block block(p);
+  if (unneeded(flag) || block.row >= block.rows) return;
+
+  Multiplier core;
+  sweep(shared, block, source, weight,
+        [&](Stage& stage, auto refill) { core.multiply(stage.a, stage.b, refill); });
+  core.finish();
+  auto& sums = core.sums;
+  repair_tf32x3(sums, shared, block, source, weight);
   __syncthreads();
 
+  Results& results = shared.results;
   results.locate_rows(block);
   const auto finished = [&](Sum sum, int column) {
-    const Index filter = min(block.column + Index(column), p.columns - 1) / INTERLEAVE;
+    const Index filter = min(block.column + Index(column), p.columns - 1);
     return p.epilogue(sum, p.epilogue.bias_of(bias, block.group, filter));
   };
-  bool saw_nan = false;
-  core.each([&](int row, int column, Sum sum) {
-    saw_nan |= is_nan(sum);
-    results.at(row, column) = finished(sum, column);
+  each_sum(sums, [&](int r, int c, Sum sum) {
+    results.at(sums.row(r), sums.column(c)) = finished(sum, sums.column(c));
   });
-  if (TRANSPOSED && PADDED_AXES && !SPLIT && is_float<Sum> && __syncthreads_or(saw_nan)) {
+  if (TRANSPOSED && PADDED_AXES && is_float<Sum> && block_has_nan(sums)) {
     results.deal<1, 1>(block, [&](int row, int column) {
       if (!is_nan(results.at(row, column))) return;
       const Sum sum = recompute(block, block.row + row, block.column + column, source, weight);
@@ -137,8 +165,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     });
   }
   __syncthreads();
-  results.deal<RESULT_COPY, 4>(block, [&](int row, int column) {
-    const auto cells = load_cells<RESULT_COPY>(&results.at(row, column));
-    p.epilogue.store(result + results.offset(block, row, column), cells);
-  });
+  if (p.result_aligned) {
+    results.store<RESULT_VECTOR>(block, result);
+  } else {
+    results.store<1>(block, result);
+  }
 }

@@ -1,23 +1,24 @@
 // The replaceable part of the implicit GEMM: sums += A B for one pair of shared tiles.
 //
 // A core has `multiply(a, b, refill)`, which calls `refill()` where its instructions cost least,
-// `finish()`, and `each(visit)`, which calls `visit(row, column, sum)` for the thread's sums.
+// `finish()`, and the thread's `sums`, as in gemm_sums.cuh.
 // A warp, or for `wgmma` a warpgroup, owns WARP_ROWS x WARP_COLUMNS of them.
 // IN_FLIGHT says how many earlier tiles may still be in use when `multiply` returns.
 //
-// With SPLIT, each float32 is a high and a low TF32 part, and every 16 terms of a tile are the high
-// parts of 8 real terms followed by their low parts. Tensor cores round their sums toward zero, so
-// only short runs are summed there, small products first, and then added up in float32.
+// With TF32X3, each float32 is a high and a low TF32 part, and every 16 terms of a tile are the
+// high parts of 8 real terms followed by their low parts.
 #pragma once
+#include "gemm_sums.cuh"
 #include "gemm_tile.cuh"
+#include "tf32x3.cuh"
 
 constexpr int STEP = 2 * CHUNK;  // terms in one tensor-core instruction: 32 bytes
 
 struct Corner {
   static constexpr int TEAM = CORE == Core::wgmma ? 128 : 32;
   static_assert(ROWS / WARP_ROWS * (COLUMNS / WARP_COLUMNS) * TEAM == THREADS);
-  const int row = threadIdx.x / TEAM / (COLUMNS / WARP_COLUMNS) * WARP_ROWS;
-  const int column = threadIdx.x / TEAM % (COLUMNS / WARP_COLUMNS) * WARP_COLUMNS;
+  const int top = threadIdx.x / TEAM / (COLUMNS / WARP_COLUMNS) * WARP_ROWS;
+  const int left = threadIdx.x / TEAM % (COLUMNS / WARP_COLUMNS) * WARP_COLUMNS;
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
 };
 
@@ -26,12 +27,20 @@ struct Corner {
 template <class T>
 struct FmaCore : Corner {
   static constexpr int IN_FLIGHT = 0, M = WARP_ROWS / 4, N = WARP_COLUMNS / 8;
-  T sums[M][N] = {};
 
   template <int LANES>
   __device__ static int own(int lane, int i) {
     return TERMS_ADJACENT ? lane + LANES * i : (lane + LANES * (i / CHUNK)) * CHUNK + i % CHUNK;
   }
+
+  struct Sums : Corner {
+    static constexpr int OWN_ROWS = M, OWN_COLUMNS = N;
+    T cells[M][N] = {};
+
+    __device__ int row(int r) const { return top + own<4>(lane / 8, r); }
+    __device__ int column(int c) const { return left + own<8>(lane % 8, c); }
+    __device__ T& operator()(int r, int c) { return cells[r][c]; }
+  } sums;
 
   // `cells[i][k]` is term `first + k` of the thread's row i.
   template <int LANES, int COUNT, class AnyTile>
@@ -53,25 +62,17 @@ struct FmaCore : Corner {
 #pragma unroll
     for (int first = 0; first < DEPTH; first += CHUNK) {
       T a[M][CHUNK], b[N][CHUNK];
-      load<4>(a, a_tile, row, lane / 8, first);
-      load<8>(b, b_tile, column, lane % 8, first);
+      load<4>(a, a_tile, top, lane / 8, first);
+      load<8>(b, b_tile, left, lane % 8, first);
 #pragma unroll
       for (int k = 0; k < CHUNK; ++k) {
 #pragma unroll
-        for (int n = 0; n < M * N; ++n) sums[n / N][n % N] += a[n / N][k] * b[n % N][k];
+        for (int n = 0; n < M * N; ++n) sums(n / N, n % N) += a[n / N][k] * b[n % N][k];
       }
     }
   }
 
   __device__ void finish() {}
-
-  template <class Visit>
-  __device__ void each(Visit visit) const {
-#pragma unroll
-    for (int n = 0; n < M * N; ++n) {
-      visit(row + own<4>(lane / 8, n / N), column + own<8>(lane % 8, n % N), sums[n / N][n % N]);
-    }
-  }
 };
 
 // `mma.sync` on 16 x 8 tiles, for float16, bfloat16, TF32 and float64. Any order of the terms will
@@ -79,12 +80,12 @@ struct FmaCore : Corner {
 template <class T>
 struct MmaCore : Corner {
   static constexpr int IN_FLIGHT = 0, M = WARP_ROWS / 16, N = WARP_COLUMNS / 8;
-  Either<same<T, double>, double, float> sums[M][N][4] = {};
+  MmaSums<Sum, M, N> sums{top, left};
 
   // One step of 16 rows: A's four registers, or two registers for each of two B's.
   template <bool IS_A, class AnyTile>
   __device__ void load(unsigned (&words)[4], AnyTile& tile, int first, int step) const {
-    const int corner = IS_A ? row : column;
+    const int corner = IS_A ? top : left;
     const auto row_of = [](int word) { return 8 * (IS_A ? word % 2 : word / 2); };
     const auto half_of = [](int word) { return IS_A ? word / 2 : word % 2; };
     if constexpr (TERMS_ADJACENT || is_half<T>) {
@@ -98,7 +99,7 @@ struct MmaCore : Corner {
         words[i] = __float_as_uint(*tile.at({corner + g, 2 * t}, word));
       }
     }
-    if constexpr (same<T, float> && !SPLIT) {
+    if constexpr (same<T, float> && !TF32X3) {
       // Tensor cores truncate to TF32. Growing each cell by what that takes away on average rounds
       // without bias in one instruction, and keeps Inf, NaN and every value that TF32 holds.
 #pragma unroll
@@ -108,7 +109,7 @@ struct MmaCore : Corner {
   }
 
   struct Fragments {
-    unsigned a[M][4], b[N / 2][4];
+    unsigned a[M][4], b[N][2];
   };
 
   __device__ Fragments load(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, int step) const {
@@ -116,17 +117,13 @@ struct MmaCore : Corner {
 #pragma unroll
     for (int m = 0; m < M; ++m) load<true>(f.a[m], a_tile, 16 * m, step);
 #pragma unroll
-    for (int n = 0; n < N / 2; ++n) load<false>(f.b[n], b_tile, 16 * n, step);
+    for (int n = 0; n < N; n += 2) {
+      unsigned words[4];
+      load<false>(words, b_tile, 8 * n, step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) f.b[n + i / 2][i % 2] = words[i];
+    }
     return f;
-  }
-
-  template <class Float>
-  __device__ static void mma(Float (&sum)[4], const Fragments& left, const Fragments& right, int m,
-                             int n) {
-    const unsigned b[2] = {right.b[n / 2][n % 2 * 2], right.b[n / 2][n % 2 * 2 + 1]};
-    if constexpr (same<T, float16_t>) mma_float16(sum, left.a[m], b);
-    if constexpr (same<T, bfloat16_t>) mma_bfloat16(sum, left.a[m], b);
-    if constexpr (same<T, float>) mma_tf32(sum, left.a[m], b);
   }
 
   template <class Refill>
@@ -138,25 +135,21 @@ struct MmaCore : Corner {
         const int term = TERMS_ADJACENT ? 2 * step : step % 2 + step / 2 * 8;
         T a[M][2], b[N];
 #pragma unroll
-        for (int m = 0; m < 2 * M; ++m) a[m / 2][m % 2] = *a_tile.at({row + g, own}, {8 * m, term});
+        for (int m = 0; m < 2 * M; ++m) a[m / 2][m % 2] = *a_tile.at({top + g, own}, {8 * m, term});
 #pragma unroll
-        for (int n = 0; n < N; ++n) b[n] = *b_tile.at({column + g, own}, {8 * n, term});
+        for (int n = 0; n < N; ++n) b[n] = *b_tile.at({left + g, own}, {8 * n, term});
 #pragma unroll
-        for (int i = 0; i < M * N; ++i) mma_float64(sums[i / N][i % N], a[i / N], b[i % N]);
+        for (int i = 0; i < M * N; ++i) mma_float64(sums.tiles[i / N][i % N], a[i / N], b[i % N]);
         if (step == 0) refill();
       }
-    } else if constexpr (SPLIT) {
+    } else if constexpr (TF32X3) {
 #pragma unroll
       for (int step = 0; step < 4; step += 2) {
         const Fragments high = load(a_tile, b_tile, step), low = load(a_tile, b_tile, step + 1);
 #pragma unroll
         for (int i = 0; i < M * N; ++i) {
-          T run[4] = {};
-          mma(run, low, high, i / N, i % N);
-          mma(run, high, low, i / N, i % N);
-          mma(run, high, high, i / N, i % N);
-#pragma unroll
-          for (int e = 0; e < 4; ++e) sums[i / N][i % N][e] += run[e];
+          const int m = i / N, n = i % N;
+          mma_tf32x3(sums.tiles[m][n], high.a[m], low.a[m], high.b[n], low.b[n]);
         }
         if (step == 0) refill();
       }
@@ -165,22 +158,13 @@ struct MmaCore : Corner {
       for (int step = 0; step < 4; ++step) {
         const Fragments f = load(a_tile, b_tile, step);
 #pragma unroll
-        for (int i = 0; i < M * N; ++i) mma(sums[i / N][i % N], f, f, i / N, i % N);
+        for (int i = 0; i < M * N; ++i) mma<T>(sums.tiles[i / N][i % N], f.a[i / N], f.b[i % N]);
         if (step == 0) refill();
       }
     }
   }
 
   __device__ void finish() {}
-
-  template <class Visit>
-  __device__ void each(Visit visit) const {
-#pragma unroll
-    for (int i = 0; i < M * N * 4; ++i) {
-      const int m = i / (4 * N), n = i / 4 % N, e = i % 4;
-      visit(row + 16 * m + g + 8 * (e / 2), column + 8 * n + 2 * t + e % 2, sums[m][n][e]);
-    }
-  }
 };
 
 template <class T>
@@ -194,14 +178,17 @@ template <class T>
 struct WgmmaCore : Corner {
   static_assert(TERMS_ADJACENT && WARP_ROWS == 64);
   static constexpr int IN_FLIGHT = 1, N = WARP_COLUMNS / 128;
-  float sums[N][64] = {};
-  float run[64] = {};  // SPLIT: the sums of the last tile alone
+  MmaSums<float, 1, 16 * N> sums{top + int(threadIdx.x % 128 / 32 * 16), left};
+  float run[64] = {};  // TF32X3: the sums of the last tile alone
 
   // The address, 8 lines between groups of rows, and the 128-byte swizzle.
   __device__ static uint64_t descriptor(const T* line, int step) {
     const uint64_t address = (shared_address(line) + 32 * step) & 0x3ffff;
     return address >> 4 | 1ull << 16 | (1024ull >> 4) << 32 | 1ull << 62;
   }
+
+  // The sums of one instruction.
+  __device__ auto& tile(int n) { return reinterpret_cast<float (&)[64]>(sums.tiles[0][16 * n]); }
 
   __device__ static void pin(float (&cells)[64]) {
 #pragma unroll
@@ -211,22 +198,22 @@ struct WgmmaCore : Corner {
   template <class Refill>
   __device__ void multiply(Tile<ROWS>& a_tile, Tile<COLUMNS>& b_tile, Refill refill) {
     const auto start = [&](float (&into)[64], int n, int a_step, int b_step, bool add) {
-      const uint64_t a = descriptor(a_tile.cells + row * DEPTH, a_step);
-      const uint64_t b = descriptor(b_tile.cells + (column + 128 * n) * DEPTH, b_step);
+      const uint64_t a = descriptor(a_tile.cells + top * DEPTH, a_step);
+      const uint64_t b = descriptor(b_tile.cells + (left + 128 * n) * DEPTH, b_step);
       if constexpr (same<T, float16_t>) wgmma_float16(into, a, b, add);
       if constexpr (same<T, bfloat16_t>) wgmma_bfloat16(into, a, b, add);
       if constexpr (same<T, float>) wgmma_tf32(into, a, b, add);
     };
-    if constexpr (SPLIT) finish();
+    if constexpr (TF32X3) finish();
     wgmma_fence();
-    if constexpr (SPLIT) {
+    if constexpr (TF32X3) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) start(run, 0, step, step ^ 1, step > 0);
       start(run, 0, 0, 0, true);
       start(run, 0, 2, 2, true);
     } else {
 #pragma unroll
-      for (int i = 0; i < 4 * N; ++i) start(sums[i % N], i % N, i / N, i / N, true);
+      for (int i = 0; i < 4 * N; ++i) start(tile(i % N), i % N, i / N, i / N, true);
     }
     wgmma_commit();
     refill();
@@ -235,23 +222,14 @@ struct WgmmaCore : Corner {
 
   __device__ void finish() {
     wgmma_wait<0>();
-    if constexpr (SPLIT) {
+    if constexpr (TF32X3) {
       pin(run);
 #pragma unroll
-      for (int i = 0; i < 64; ++i) sums[0][i] += run[i];
-      pin(sums[0]);
+      for (int i = 0; i < 64; ++i) tile(0)[i] += run[i];
+      pin(tile(0));
     } else {
 #pragma unroll
-      for (int n = 0; n < N; ++n) pin(sums[n]);
-    }
-  }
-
-  template <class Visit>
-  __device__ void each(Visit visit) const {
-    const int top = row + threadIdx.x % 128 / 32 * 16 + g;
-#pragma unroll
-    for (int i = 0; i < 64 * N; ++i) {
-      visit(top + 8 * (i / 2 % 2), column + 8 * (i / 4) + 2 * t + i % 2, sums[i / 64][i % 64]);
+      for (int n = 0; n < N; ++n) pin(tile(n));
     }
   }
 };

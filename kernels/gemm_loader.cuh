@@ -4,8 +4,6 @@
 //
 // A weight gradient comes with swapped geometry, so its "samples" are channels and its "taps" are
 // pixels. A transposed convolution comes as stride-1 phases, each with its own taps and outputs.
-// If its windows just tile the last axis, that axis's INTERLEAVE phases become columns instead, so
-// that a block writes whole runs of a channels-first result.
 // A source cell's position is the row's plus the term's. Rows are worked out once, and the main
 // loop only works out its term, adds, and compares.
 #pragma once
@@ -13,7 +11,7 @@
 #include "gemm_tile.cuh"
 #include "window.cuh"
 
-constexpr int TILE_TERMS = SPLIT ? DEPTH / 2 : DEPTH;
+constexpr int TILE_TERMS = TF32X3 ? DEPTH / 2 : DEPTH;
 
 // One phase of one axis. The offsets are those of its first tap and its first output.
 struct Phase {
@@ -26,13 +24,14 @@ struct Params {
   Point size, stride, dilation;
   Index samples, channels, columns;
   Divisor adjacent;              // the channels or samples along a line, rounded up to whole chunks
-  Index source_low, weight_low;  // SPLIT: from a high part to its low part
+  Index source_low, weight_low;  // TF32X3: from a high part to its low part
   Epilogue epilogue;
   Divisor column_blocks, phase_counts[RANK], row_blocks, groups;
-  Index slice_terms, slice_stride;
+  Index split_terms, split_stride;
+  Index result_aligned;  // whether RESULT_VECTOR cells can move at once
   Phase phases[PHASES];  // axis after axis
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
+static_assert(MATCHES_PYTHON(Params{}));
 
 // A row or a term as the arrays see it.
 struct Place {
@@ -45,7 +44,7 @@ struct Place {
 struct Block {
   const Params& p;
   Phase phases[RANK];
-  Index row, column, group, slice;
+  Index row, column, group, split;
   Index rows, first_term, stop_term;
 
   __device__ explicit Block(const Params& params) : p(params) {
@@ -62,14 +61,14 @@ struct Block {
     }
     row = p.row_blocks.peel(n) * ROWS;
     group = p.groups.peel(n);
-    slice = n;
-    first_term = slice * p.slice_terms;
-    stop_term = min(terms, first_term + p.slice_terms);
+    split = n;
+    first_term = split * p.split_terms;
+    stop_term = min(terms, first_term + p.split_terms);
   }
 
   // Takes apart the number of a row or a term, and returns its sample or channel.
   template <bool IS_ROW>
-  __device__ Index split(Index n, Point& point) const {
+  __device__ Index take_apart(Index n, Point& point) const {
     constexpr bool ADJACENT = IS_ROW != TERMS_ADJACENT;
     const Index lead = ADJACENT ? p.adjacent.peel(n) : 0;
 #pragma unroll
@@ -82,7 +81,7 @@ struct Block {
   // A row that does not exist stands in for row 0: what it sums is never stored.
   __device__ Place row_at(Index n) const {
     Point out, position;
-    const Index sample = split<true>(n < rows ? n : 0, out);
+    const Index sample = take_apart<true>(n < rows ? n : 0, out);
     Index result = p.result_strides({sample, group, 0, out});
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
@@ -95,7 +94,7 @@ struct Block {
 
   __device__ Place term_at(Index n) const {
     Point tap, position;
-    const Index channel = split<false>(n, tap);
+    const Index channel = take_apart<false>(n, tap);
 #pragma unroll
     for (int a = 0; a < RANK; ++a) position[a] = tap[a] * p.dilation[a];
     return {position, p.source_strides({0, 0, channel, position}),
@@ -104,9 +103,7 @@ struct Block {
 
   // Likewise for a column.
   __device__ Index weight_at(Index n) const {
-    Cell cell{group, n < p.columns ? n / INTERLEAVE : 0, 0, {}};
-    cell.point[RANK - 1] = n % INTERLEAVE;
-    Index offset = p.weight_strides(cell);
+    Index offset = p.weight_strides({group, n < p.columns ? n : 0, 0, {}});
 #pragma unroll
     for (int a = 0; a < RANK; ++a) offset += phases[a].weight_offset;
     return offset;
@@ -153,7 +150,7 @@ struct Loader {
   }
 
   __device__ Place term_at(Index first, int term) const {
-    if (!SPLIT) return block.term_at(first + term);
+    if (!TF32X3) return block.term_at(first + term);
     Place place = block.term_at(first + term / 16 * 8 + term % 8);
     place.source += term / 8 % 2 * block.p.source_low;
     place.other += term / 8 % 2 * block.p.weight_low;

@@ -5,13 +5,16 @@ import warnings
 
 import numpy as np
 
-from gpuconv._core.algorithm import Configuration
+from gpuconv._core.algorithm import Configuration, Unsupported
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import Axis
 from gpuconv._core.lowering import real_problem
-from gpuconv._core.problem import Kind, Operands, Problem
+from gpuconv._core.problem import Operands, Problem
 
 from .algorithms import job_of, record
+from .algorithms.favourite import UNPROVEN as UNPROVEN
+from .algorithms.gemm import gemm
+from .model import Card
 from .runtime import compiler
 from .runtime.device import Runtime
 from .runtime.program import Program
@@ -19,18 +22,32 @@ from .runtime.program import Program
 TENSOR_CORES = ("mma", "tf32x3", "wgmma")
 """These must match `direct` on a device before they are used there."""
 
-UNPROVEN = ("wgmma",)
-"""A missing fence would corrupt results silently, so "auto" leaves these alone until they have
-passed the tests and compute-sanitizer on a real card. Tuning checks them on each shape."""
+_SUMMED = {
+    "conv": (("x", 2), ("weight", 2)),
+    "grad_input": (("y", 2), ("weight", 1)),
+    "grad_weight": (("x", 0), ("y", 0)),
+}
+"""Each factor, and its axis of those that are summed over."""
 
 
-def _trial(problem: Problem) -> Problem:
-    """A small problem on the same core, with ragged tiles in every direction."""
+def _trial(algorithm: str, problem: Problem, card: Card) -> Problem:
+    """A small problem on the same kernel and core, with ragged tiles in every direction."""
     real = real_problem(problem)
-    kind: Kind = "grad_weight" if real.kind == "grad_weight" else "conv"
-    axes = Axis(9, 3).fit(1, 1), Axis(10, 3).fit(1, 0)
     dtypes = Operands.of(x=real.dtype, y=real.dtype, weight=real.dtype)
-    return Problem(kind, axes, 2, 1, 24, 136, dtypes, precision=real.precision)
+    axes = Axis(9, 3).fit(1, 1), Axis(10, 3).fit(1, 0)
+    trial = Problem("conv", axes, 2, 1, 24, 136, dtypes, precision=real.precision)
+    if real.kind == "grad_weight":
+        return trial.but(kind="grad_weight")
+    try:
+        on_halo = gemm.takes_halo(algorithm, real, card)
+    except Unsupported:  # Then it only runs a rewritten form of the problem.
+        on_halo = False
+    if on_halo:
+        return trial
+    # Most of its stride phases have no taps, so it goes tap by tap.
+    return trial.but(
+        kind="grad_input", axes=(Axis(17, 1, 2).fit(0, 0), Axis(19, 3, 2, 2).fit(2, 0))
+    )
 
 
 def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool | None:
@@ -40,7 +57,8 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     """
     if algorithm not in TENSOR_CORES:
         return True
-    card, trial = gpu.card(), _trial(problem)
+    card = gpu.card()
+    trial = _trial(algorithm, problem, card)
     key = card, trial
     if (algorithm, key) in gpu.verdicts:
         return gpu.verdicts[algorithm, key]
@@ -48,7 +66,7 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
         name: record(card, job_of(trial), Configuration(name)) for name in (algorithm, "direct")
     }
     kernel = next(
-        step.kernel for step in programs[algorithm].launches if step.kernel.name == "gemm"
+        step.kernel for step in programs[algorithm].launches if step.kernel.name in ("gemm", "halo")
     )
     name = "check-" + re.sub(r"\W", "-", f"{card.name} {gpu.driver_version()}")
     outcomes = [data for _, data in compiler.stored(kernel, name) if data in (b"pass", b"fail")]
@@ -61,7 +79,7 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     else:
         try:
             found, wanted = (
-                _result(gpu, trial, programs[n], kernel["SPLIT"]) for n in (algorithm, "direct")
+                _result(gpu, trial, programs[n], kernel["TF32X3"]) for n in (algorithm, "direct")
             )
             passed = bool(np.array_equal(found, wanted))
         except gpu.out_of_memory:
@@ -85,9 +103,9 @@ def _result(gpu: Runtime, problem: Problem, program: Program, low_parts: bool) -
     data = {role: random.integers(-2, 3, getattr(problem.shapes, role)) * 1.0 for role in roles}
     data[problem.result][...] = np.nan
     if low_parts:  # One factor of each product gets a fraction that TF32 cannot hold.
-        other, summed = ("weight", 2) if problem.kind == "conv" else ("y", 0)
-        data["x"].swapaxes(0, summed)[0::2] += 2**-12
-        data[other].swapaxes(0, summed)[1::2] += 2**-12
+        (first, along), (second, across) = _SUMMED[problem.kind]
+        data[first].swapaxes(0, along)[0::2] += 2**-12
+        data[second].swapaxes(0, across)[1::2] += 2**-12
     arrays = {role: gpu.upload(array.astype(problem.dtype)) for role, array in data.items()}
     program.bind(gpu)(list(arrays.values()))
     return gpu.download(arrays[problem.result]).astype(np.float64)

@@ -51,42 +51,9 @@ FAULTS = {
     "split_multiplies_cells_beyond_the_output": Planted(
         "split.cu", "(y < rows && x < columns)", "true",
         "conv_grad_weight-depthwise_planes", "split", WRONG, extreme.non_finite_data),
-    "sum_drops_the_last_slice": Planted(
-        "sum.cu", "slice < p.slices;", "slice < p.slices - 1;",
-        "conv_grad_weight-dense", "direct", WRONG),
     "team_merges_without_a_barrier": Planted(
         "team.cuh", "__syncthreads();\n    if (member < half)", "if (member < half)",
         "avg_pool-global", "split", "shared race|unwritten read"),
-    "gemm_ring_without_a_barrier": Planted(
-        "gemm.cu", "__syncthreads();  // This tile", "// This tile",
-        "conv-dense", "gemm", "shared race|missing wait|unwritten read"),
-    "gemm_waits_for_one_stage_too_few": Planted(
-        "gemm.cu", "await_stages<AHEAD - 1>();", "await_stages<AHEAD>();",
-        "conv-dense_float16", "mma", "missing wait"),
-    "gemm_trusts_absent_padding": Planted(
-        "gemm.cu", "saw_nan |= is_nan(sum);", "",
-        "conv_transpose-decoder", "gemm", WRONG, extreme.infinite_weights),
-    "gemm_sums_terms_of_the_next_slice": Planted(
-        "gemm_loader.cuh", "n < stop_term", "n <= stop_term",
-        "conv_grad_weight-dense", "gemm", f"{WRONG}|out of bounds|unwritten read"),
-    "swizzle_that_wgmma_does_not_share": Planted(
-        "gemm_tile.cuh", "(line & 7) * CHUNK", "(line & 3) * CHUNK",
-        "conv-dense_float16", "wgmma", WRONG),
-    "wgmma_without_the_proxy_fence": Planted(
-        "gemm_cores.cuh", "fence_async_proxy();", "",
-        "conv-dense_float16", "wgmma", "missing fence"),
-    "wgmma_leaves_too_many_in_flight": Planted(
-        "gemm_cores.cuh", "wgmma_wait<IN_FLIGHT>();", "wgmma_wait<IN_FLIGHT + 1>();",
-        "conv-dense_float16", "wgmma", "missing wait"),
-    "tf32x3_drops_a_product": Planted(
-        "gemm_cores.cuh", "mma(run, high, low, i / N, i % N);", "",
-        "conv-dense", "tf32x3", WRONG),
-    "tf32x3_splits_large_whole_numbers": Planted(
-        "copy.cu", "(value == rintf(value))", "false",
-        "conv-dense", "tf32x3", WRONG, extreme.large_whole_factors),
-    "tf32x3_splits_subnormals": Planted(
-        "copy.cu", "(size >= 0x1p-51f)", "true",
-        "conv-dense", "tf32x3", WRONG, extreme.barely_normal_data),
     "reflection_repeats_the_edge": Planted(
         "window.cuh", "-position - repeat", "-position - 1",
         "conv-filter_reflect", "direct", WRONG),

@@ -13,7 +13,7 @@ from tests.support.matrix import BY_NAME
 CASE = BY_NAME["conv-dense_float16"]
 OPERANDS = CASE.operands(whole_numbers)
 EXPECTED = CASE.reference(OPERANDS)[0].transpose(0, 2, 3, 1)
-SWAPPED_LANES = replacing("gemm_cores.cuh", "g + 8 * (e / 2)", "g + 8 * (1 - e / 2)")
+SWAPPED_LANES = replacing("gemm_sums.cuh", "[r % 2 * 2 + c % 2]", "[r % 2 + c % 2 * 2]")
 """As if `mma` laid out its sums otherwise than the kernel believes."""
 
 

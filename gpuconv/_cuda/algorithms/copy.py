@@ -5,10 +5,14 @@ from typing import NamedTuple
 
 from gpuconv._core.call import merged_stride
 from gpuconv._core.geometry import ceil_div, power_of_two
-from gpuconv._cuda.model import SIMPLE_THREADS
+from gpuconv._cuda.model import SIMPLE_THREADS, Card
 from gpuconv._cuda.runtime.device import memory_order
-from gpuconv._cuda.runtime.program import Divisor, Program
+from gpuconv._cuda.runtime.program import Program
+from gpuconv._cuda.runtime.structs import Divisor
 from gpuconv._cuda.runtime.tensor import Tensor
+
+_PACKED_RANK = 3
+"""Packing takes at least this many axes of rows, so that one kernel serves every size."""
 
 
 class _Axis(NamedTuple):
@@ -42,16 +46,21 @@ def pack(
     axis: int,
     transform: str = "convert",
     low_offset: int = 0,
-    alarm: Tensor | None = None,
 ) -> None:
     """Copy into a target whose fastest axis is `axis`, which is extended with zeros.
 
-    ``"split_tf32"`` writes the low parts `low_offset` cells on. It sets `alarm` if it marks a cell.
+    ``"split_tf32"`` writes the low parts `low_offset` cells on.
     """
     rows = _axes(source, target, [other for other in memory_order(target) if other != axis])
+    rows += [_Axis(1, 0, 0)] * (_PACKED_RANK - len(rows))
     columns = _Axis(target.shape[axis], source.steps[axis], 1)
     filled = source.shape[axis]
-    _launch(program, source, target, rows, columns, filled, transform, False, low_offset, alarm)
+    _launch(program, source, target, rows, columns, filled, transform, False, low_offset)
+
+
+def seconds(card: Card, threads: int, vector: int, nbytes: int) -> float:
+    """Of a copy whose threads write `vector` cells each."""
+    return card.simple_seconds(threads, 40 + 6 * vector, 1, nbytes)
 
 
 def _axes(source: Tensor | None, target: Tensor, order: list[int]) -> list[_Axis]:
@@ -81,9 +90,10 @@ def _launch(
     transform: str,
     add: bool,
     low_offset: int = 0,
-    alarm: Tensor | None = None,
 ) -> None:
-    rows = sorted(rows, key=lambda axis: -abs(axis.source_step)) or [_Axis(1, 0, 0)]
+    rows = sorted(rows, key=lambda axis: (axis.size > 1, -abs(axis.source_step))) or [
+        _Axis(1, 0, 0)
+    ]
     axes, itemsize = [*rows, columns], target.dtype.itemsize
     shape, strides = tuple(a.size for a in axes), tuple(a.target_step * itemsize for a in axes)
     vector = Tensor(0, shape, strides, target.dtype, target.offset, target.skew).vector(-1)
@@ -104,17 +114,23 @@ def _launch(
             "TRANSFORM": f"Transform::{transform}",
             "ADD": add,
             "VECTOR": vector,
-            "LANES": lanes,
         },
-        [source, target, alarm],
-        [
-            [Divisor(column_blocks), *(Divisor(axis.size) for axis in rows)],
-            [count, columns.size, filled],
-            [axis.source_step for axis in rows],
-            [axis.target_step for axis in rows],
-            [columns.source_step, columns.target_step, low_offset],
-        ],
+        [source, target],
+        {
+            "lanes": Divisor(lanes),
+            "column_blocks": Divisor(column_blocks),
+            "extents": [Divisor(axis.size) for axis in rows],
+            "block_rows": SIMPLE_THREADS // lanes,
+            "rows": count,
+            "columns": columns.size,
+            "source_columns": filled,
+            "source_strides": [axis.source_step for axis in rows],
+            "target_strides": [axis.target_step for axis in rows],
+            "source_step": columns.source_step,
+            "target_step": columns.target_step,
+            "low_offset": low_offset,
+        },
         blocks=blocks,
         threads=SIMPLE_THREADS,
-        seconds=program.card.simple_seconds(blocks * SIMPLE_THREADS, 30 + 6 * vector, 1, nbytes),
+        seconds=seconds(program.card, blocks * SIMPLE_THREADS, vector, nbytes),
     )

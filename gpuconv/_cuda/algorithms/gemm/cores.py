@@ -5,11 +5,13 @@ from typing import NamedTuple
 from gpuconv._core.algorithm import require
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_half
 from gpuconv._core.problem import Problem
-from gpuconv._cuda.model import EFFICIENCY, Card
+from gpuconv._cuda.model import Card
+
+from .costs import MMA_CEILING, MMA_SHARE, WGMMA_SHARE
 
 
-class Shape(NamedTuple):
-    """A block's tile and a warp's, and about how many registers a thread then needs."""
+class Tile(NamedTuple):
+    """A block's tile in ``gemm.cu``, a warp's, and about how many registers a thread needs."""
 
     rows: int
     columns: int
@@ -23,13 +25,13 @@ class Core(NamedTuple):
     """The enumerator in ``types.cuh``."""
     factor: DType
     rate: float
-    """Multiply-adds a clock on one multiprocessor, as expected in practice."""
-    shapes: tuple[Shape, ...]
+    """Multiply-adds a clock on one multiprocessor, while nothing else holds it up."""
+    tiles: tuple[Tile, ...]
     transform: str = "convert"
     """What the packing pass must do to the factors."""
 
     @property
-    def split(self) -> bool:
+    def tf32x3(self) -> bool:
         return self.transform == "split_tf32"
 
     @property
@@ -40,44 +42,47 @@ class Core(NamedTuple):
     @property
     def depth(self) -> int:
         """Terms in one tile."""
-        return 8 * self.chunk // (1 + self.split)
+        return 8 * self.chunk // (1 + self.tf32x3)
 
-    def threads(self, shape: Shape) -> int:
-        teams = shape.rows // shape.warp_rows * (shape.columns // shape.warp_columns)
+    def threads(self, tile: Tile) -> int:
+        teams = tile.rows // tile.warp_rows * (tile.columns // tile.warp_columns)
         return teams * (128 if self.name == "wgmma" else 32)
 
 
-_SMALL = Shape(64, 64, 32, 32, 128), Shape(128, 32, 32, 32, 128)
-_ROOMY = tuple(shape._replace(registers=168) for shape in _SMALL)
+_SMALL = Tile(64, 64, 32, 32, 128), Tile(128, 32, 32, 32, 128)
+_ROOMY = tuple(tile._replace(registers=168) for tile in _SMALL)
 _FMA = (
-    Shape(128, 128, 32, 64, 255),
-    Shape(128, 64, 32, 64, 255),
-    Shape(64, 64, 32, 64, 255),
+    Tile(128, 128, 32, 64, 255),
+    Tile(128, 64, 32, 64, 255),
+    Tile(64, 64, 32, 64, 255),
     _ROOMY[1],
 )
-_WIDE_CELLS = Shape(128, 64, 32, 32, 255), *_ROOMY
+_WIDE_CELLS = Tile(128, 64, 32, 32, 255), *_ROOMY
 _MMA = (
-    Shape(128, 128, 64, 64, 255),
-    Shape(256, 64, 64, 64, 255),
-    Shape(128, 64, 64, 32, 168),
+    Tile(128, 128, 64, 64, 255),
+    Tile(256, 64, 64, 64, 255),
+    Tile(128, 64, 64, 32, 168),
     *_SMALL,
 )
-_MMA_SPLIT = Shape(128, 128, 64, 32, 255), Shape(128, 64, 64, 32, 255), *_ROOMY
-_MMA_FLOAT64 = Shape(128, 128, 64, 32, 255), *_WIDE_CELLS
-_WGMMA = Shape(128, 128, 64, 128, 255), Shape(64, 128, 64, 128, 255), Shape(128, 256, 64, 256, 255)
+_TF32X3 = Tile(128, 128, 64, 32, 255), Tile(128, 64, 64, 32, 255), *_ROOMY
+_MMA_FLOAT64 = Tile(128, 128, 64, 32, 255), *_WIDE_CELLS
+_WGMMA = Tile(128, 128, 64, 128, 255), Tile(64, 128, 64, 128, 255), Tile(128, 256, 64, 256, 255)
 
 
 def fma(problem: Problem, card: Card) -> Core:
     sums = problem.sum_dtype
-    rate = min(card.fma_rate(sums), 128 * EFFICIENCY["fma"])  # A slower unit is easy to keep busy.
-    return Core("fma", sums, rate, _FMA if sums.itemsize == 4 else _WIDE_CELLS)
+    return Core("fma", sums, card.fma_rate(sums), _FMA if sums.itemsize == 4 else _WIDE_CELLS)
+
+
+def _mma_rate(card: Card) -> float:
+    return min(card.rates.tensor16 * MMA_SHARE, MMA_CEILING)
 
 
 def mma(problem: Problem, card: Card) -> Core:
-    factor, rate = problem.dtype, card.rates.tensor16 * EFFICIENCY["mma"]
+    factor, rate = problem.dtype, _mma_rate(card)
     require(card.arch >= (75 if factor.name == "float16" else 80))
     if factor == FLOAT64:
-        return Core("mma", factor, card.rates.tensor64 * EFFICIENCY["fma"], _MMA_FLOAT64)
+        return Core("mma", factor, card.rates.tensor64 * MMA_SHARE, _MMA_FLOAT64)
     require(is_half(factor) or (factor == FLOAT32 and problem.precision == "fast"))
     return Core("mma", factor, rate * 2 / factor.itemsize, _MMA)
 
@@ -87,15 +92,15 @@ def tf32x3(problem: Problem, card: Card) -> Core:
     summed = {"conv": problem.channels * problem.taps, "grad_input": problem.filters * problem.taps}
     terms = summed.get(problem.kind, problem.batch * problem.windows)
     require(card.arch >= 80 and problem.dtype == FLOAT32 and terms >= 16)
-    rate = card.rates.tensor16 * EFFICIENCY["mma"] / 6
-    return Core("mma", FLOAT32, rate, _MMA_SPLIT, "split_tf32")
+    rate = _mma_rate(card) / 6
+    return Core("mma", FLOAT32, rate, _TF32X3, "split_tf32")
 
 
 def wgmma(problem: Problem, card: Card) -> Core:
     require(card.arch == 90 and problem.kind != "grad_weight")
-    factor, rate = problem.dtype, card.rates.tensor16 * EFFICIENCY["wgmma"]
+    factor, rate = problem.dtype, card.rates.tensor16 * WGMMA_SHARE
     if factor == FLOAT32 and problem.precision != "fast":
-        return tf32x3(problem, card)._replace(name="wgmma", rate=rate / 6, shapes=_WGMMA[:2])
+        return tf32x3(problem, card)._replace(name="wgmma", rate=rate / 6, tiles=_WGMMA[:2])
     require(is_half(factor) or factor == FLOAT32)
     transform = "convert" if is_half(factor) else "round_tf32"
     return Core("wgmma", factor, rate * 2 / factor.itemsize, _WGMMA, transform)

@@ -1,114 +1,170 @@
-"""The tile, the pipeline and the slices of a GEMM, with what each choice is modelled to cost."""
+"""The tile, the ring and the splits of ``gemm.cu``, what each costs, and the menu of "auto"."""
 
 from collections.abc import Iterator
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
+from gpuconv._core import caches
+from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div, round_up
-from gpuconv._cuda.algorithms.slices import LONGEST_RUN
-from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, LATENCY_CLOCKS, Card
-from gpuconv._cuda.runtime.tensor import Tensor
+from gpuconv._cuda.algorithms import split_k
+from gpuconv._cuda.model import Card
 
-from .cores import Shape
-from .forms import Gemm
+from .cores import Core, Tile
+from .costs import Work, launch_seconds
 
 _LINE = 128
 """Bytes."""
 _GATHER_REUSE = 64
 """Products for each gathered cell, below which copying takes over a fifth of the main loop."""
 _WAVES = 0, 0.5, 1, 2
-"""Of blocks, to be reached by slicing the terms."""
+"""Of blocks, to be reached by splitting the terms."""
+_SMALL, _LARGE = 1 << 10, 1 << 17
+"""The rows, or the terms of a weight gradient, for which the menu's tiles are chosen."""
 
 
-class Plan(NamedTuple):
+class Dimensions(NamedTuple):
+    """Of the GEMM of each group and stride phase."""
+
+    core: Core
+    terms_adjacent: bool
+    rows: int
+    columns: int
+    terms: int
+    """Of the phase with the most."""
+    evenness: float
+    """The average phase's terms, as a share of those."""
+    repeats: int
+    """Groups times phases."""
+    sums: DType
+    result_bytes: int
+    factor_bytes: int = 0
+    gathered: tuple[bool, bool] = (False, False)
+    """The source, and the weight."""
+
+
+class Ring(NamedTuple):
+    tile: Tile
+    stages: int
+
+    def can_gather(self, gathered: tuple[bool, bool]) -> bool:
+        rows, columns = self.tile[:2]
+        return (gathered[0] * rows + gathered[1] * columns) * _GATHER_REUSE <= rows * columns
+
+
+class Launch(NamedTuple):
     seconds: float
     sum_seconds: float
-    """Of the second pass, if there are several slices."""
-    shape: Shape
-    stages: int
+    """Of the second pass, if there are several splits."""
+    ring: Ring
     shared_bytes: int
     resident: int
-    grid: tuple[int, ...]
-    """Column blocks, phases along each axis, row blocks and groups."""
-    slices: int
-    slice_tiles: int
+    splits: int
+    split_tiles: int
     waves: float
-    """Of blocks, that the slices are meant to make."""
+    """Of blocks, that the splits are meant to make."""
 
     @property
     def label(self) -> str:
-        return f"{self.shape.rows}x{self.shape.columns},stages={self.stages},waves={self.waves}"
+        tile, stages = self.ring
+        return f"{tile.rows}x{tile.columns},stages={stages},waves={self.waves}"
 
 
-def plans(gemm: Gemm, result: Tensor, bounded: bool, card: Card) -> Iterator[Plan]:
-    """Everything worth trying. If `bounded`, no slice is longer than LONGEST_RUN."""
-    core, problem, phases = gemm.core, gemm.problem, gemm.phases()
-    samples, _, channels = gemm.source.tensor.shape[:3]
-    leads = (samples, gemm.adjacent) if gemm.terms_adjacent else (gemm.adjacent, channels)
-    rows = leads[0] * prod(len(axis[0].cells) for axis in phases)
-    taps = [[len(phase.taps) for phase in axis] for axis in phases]
-    tiles = max(1, ceil_div(leads[1] * prod(map(max, taps)), core.depth))
-    evenness = prod(sum(counts) / len(counts) / max(1, *counts) for counts in taps)
-    least = ceil_div(tiles * core.depth, LONGEST_RUN) if bounded else 1
-    factor_cells = (gemm.source.tensor.size + gemm.weight.tensor.size) * (1 + core.split)
-    sums = problem.sum_dtype.itemsize
+def rings(size: Dimensions, card: Card) -> Iterator[Ring]:
+    core = size.core
     # `wgmma` returns at once, so with one tile ahead it would wait for its copies at once too.
-    aheads = (2,) if core.name == "wgmma" else (1, 2) if card.arch >= 80 else (1,)
-
-    for shape, ahead in product(core.shapes, aheads):
-        if not gemm.terms_adjacent and shape.columns * core.factor.itemsize < _LINE:
-            continue
-        gathered = gemm.source.gather * shape.rows + gemm.weight.gather * shape.columns
-        if gathered * _GATHER_REUSE > shape.rows * shape.columns:
-            continue
-        threads, stages = core.threads(shape), ahead + 1 + (core.name == "wgmma")
-        ring = stages * (shape.rows + shape.columns) * _LINE
-        blocks = ceil_div(gemm.columns, shape.columns), ceil_div(rows, shape.rows)
-        grid = blocks[0], *map(len, phases), blocks[1], problem.groups
-        clocks = _clocks_per_tile(gemm, shape, card)
-        ending = (8 * shape.rows * shape.columns + 300 * threads) / card.issue_rate
-        exposed = max(0, 1.3 / ahead - clocks / LATENCY_CLOCKS)
-        wave = card.multiprocessors * card.resident_blocks(threads, shape.registers, ring)
-        slicings: dict[int, float] = {}
-        for waves in _WAVES:
-            count = max(least, min(int(waves * wave) // prod(grid), tiles // 2))
-            slicings.setdefault(ceil_div(tiles, count), waves)
-        for slice_tiles, waves in slicings.items():
-            slices = ceil_div(tiles, slice_tiles)
-            cell = sums if slices > 1 else result.dtype.itemsize
-            results = max(shape[:2]) * (min(shape[:2]) * cell + 16) + 9 * shape.rows
-            shared = round_up(max(ring, results), 1024)
-            if shared > card.shared_per_block:
-                continue
-            resident = card.resident_blocks(threads, shape.registers, shared)
-            written = slices * result.size * cell
-            seconds = card.seconds(
-                blocks=prod(grid) * slices,
-                threads=threads,
-                resident=resident,
-                clocks=slice_tiles * evenness * clocks + ending,
-                waits=2 + slice_tiles * evenness * exposed,
-                nbytes=factor_cells * core.factor.itemsize + written,
-            )
-            summing = (slices > 1) * card.simple_seconds(result.size, 50 + 4 * slices, 1, written)
-            yield Plan(
-                seconds, summing, shape, stages, shared, resident, grid, slices, slice_tiles, waves
-            )
+    depths = (4,) if core.name == "wgmma" else (2, 3) if card.arch >= 80 else (2,)
+    for tile, stages in product(core.tiles, depths):
+        whole_lines = size.terms_adjacent or tile.columns * core.factor.itemsize >= _LINE
+        if (
+            whole_lines
+            and _shared_bytes(Ring(tile, stages), size.sums.itemsize) <= card.shared_per_block
+        ):
+            yield Ring(tile, stages)
 
 
-def _clocks_per_tile(gemm: Gemm, shape: Shape, card: Card) -> float:
-    """The core, shared memory, the instructions that copy, and L2 each set a limit."""
-    core, threads = gemm.core, gemm.core.threads(shape)
-    lines = (shape.rows, gemm.source), (shape.columns, gemm.weight)
-    copies = sum(8 * count * (9 + 2 * core.chunk if f.gather else 9) for count, f in lines)
-    issue = (copies + 50 * threads) / card.issue_rate
-    multiply = shape.rows * shape.columns * core.depth / core.rate
+def _shared_bytes(ring: Ring, result_bytes: int) -> int:
+    rows, columns = ring.tile[:2]
+    results = max(rows, columns) * (min(rows, columns) * result_bytes + 16) + 9 * rows
+    return round_up(max(ring.stages * (rows + columns) * _LINE, results), 1024)
+
+
+def launches(size: Dimensions, ring: Ring, card: Card, may_split: bool) -> Iterator[Launch]:
+    """Long sums are split even without `may_split`."""
+    core, tile = size.core, ring.tile
+    threads, tiles = core.threads(tile), max(1, ceil_div(size.terms, core.depth))
+    blocks = ceil_div(size.rows, tile.rows) * ceil_div(size.columns, tile.columns) * size.repeats
+    cells = size.rows * size.columns * size.repeats
+    wave = card.multiprocessors * card.resident_blocks(
+        threads, tile.registers, _shared_bytes(ring, 1)
+    )
+    fewest = split_k.fewest_splits(size.sums, tiles, core.depth)
+    lengths: dict[int, float] = {}
+    for waves in _WAVES if may_split else _WAVES[:1]:
+        count = min(int(waves * wave) // blocks, tiles // 2)
+        if count < fewest > 1 and waves:  # Fill the last wave.
+            count = min(round_up(fewest * blocks, int(waves * wave) or 1) // blocks, tiles)
+        lengths.setdefault(ceil_div(tiles, max(fewest, count)), waves)
+    for length, waves in lengths.items():
+        splits = ceil_div(tiles, length)
+        cell = size.sums.itemsize if splits > 1 else size.result_bytes
+        shared = _shared_bytes(ring, cell)
+        resident = card.resident_blocks(threads, tile.registers, shared)
+        seconds = launch_seconds(
+            card,
+            _work(size, ring, length * size.evenness, cell),
+            blocks=blocks * splits,
+            resident=resident,
+            nbytes=size.factor_bytes + splits * cells * cell,
+        )
+        summing = split_k.sum_seconds(card, cells, splits, size.sums, False) if splits > 1 else 0
+        yield Launch(seconds, summing, ring, shared, resident, splits, length, waves)
+
+
+def _work(size: Dimensions, ring: Ring, tiles: float, result_bytes: int) -> Work:
+    """A block's, with the instruction counts of the compiled kernel."""
+    core, tile = size.core, ring.tile
+    warps, cells, lines = core.threads(tile) // 32, tile.rows * tile.columns, sum(tile[:2])
+    gathered = size.gathered[0] * tile.rows + size.gathered[1] * tile.columns
+    copies = (9 * lines + 2 * core.chunk * gathered) / 4
     # A warp reads each of its lines once. FMA lanes each read their own rows, and a warpgroup's
     # four warps share theirs.
-    reads = threads / 32 * (shape.warp_rows + shape.warp_columns)
-    reads *= {"fma": 4, "mma": 1, "wgmma": 0.25}[core.name]
-    staged = shape.rows + shape.columns
-    fetch = staged * _LINE * (1 + 0.3 * gemm.source.gather) / L2_BYTES_PER_CLOCK / 2
-    limits = multiply + issue * (core.name == "fma"), reads + staged, issue, fetch
-    return max(limits) + 0.2 * (reads + issue)
+    reads = (
+        warps
+        * (tile.warp_rows + tile.warp_columns)
+        * {"fma": 3, "mma": 1, "wgmma": 0.25}[core.name]
+    )
+    if core.name == "fma":
+        arithmetic = cells * core.depth / 32 + reads / 2
+    else:
+        rounding = core.factor.itemsize == 4 and core.transform == "convert"
+        arithmetic = cells / 32 * (3.5 if core.tf32x3 else 1) + reads * (0.25 + rounding)
+    multiplying = cells * core.depth / core.rate
+    # With one stage ahead, only this tile's arithmetic hides the next one's latency.
+    exposed = max(0, 1.3 / (ring.stages - 1) - multiplying / 700)
+    return Work(
+        threads=32 * warps,
+        multiplying=tiles * multiplying,
+        looping=tiles * (arithmetic * (core.name != "wgmma") + copies + 50 * warps),
+        other=cells / 32 * 16 + 300 * warps,
+        wavefronts=tiles * (reads + 2 * lines + gathered) + cells / 8,
+        read=tiles * (lines + 0.3 * gathered) * _LINE,
+        written=cells * result_bytes,
+        waits=2 + tiles * exposed,
+        barriers=tiles,
+    )
+
+
+def menu(size: Dimensions, gradient: bool, card: Card) -> dict[Ring, bool]:
+    """The rings for a layer at any size, and whether each may split its sums."""
+    layer = size._replace(factor_bytes=0, gathered=(False, False))
+    if gradient:  # Its rows and columns are those of the weight.
+        return {_best_ring(layer._replace(terms=_LARGE), card): True}
+    large, small = (_best_ring(layer._replace(rows=rows), card) for rows in (_LARGE, _SMALL))
+    return {large: False, small: True}
+
+
+@caches.cached
+def _best_ring(size: Dimensions, card: Card) -> Ring:
+    every = (one for ring in rings(size, card) for one in launches(size, ring, card, True))
+    return min(every, key=lambda one: one.seconds + one.sum_seconds).ring

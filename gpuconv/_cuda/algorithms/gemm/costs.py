@@ -1,0 +1,59 @@
+"""The time of a GEMM's launch, from what one block does. Every constant is an estimate."""
+
+from typing import NamedTuple
+
+from gpuconv._core.geometry import ceil_div
+from gpuconv._cuda.model import LAUNCH_SECONDS, Card
+
+MMA_SHARE = 0.95
+MMA_CEILING = 1200
+WGMMA_SHARE = 0.75
+MEMORY_SHARE = 0.9
+L2_BYTES_PER_CLOCK = 30
+PORT_BYTES_PER_CLOCK = 64
+LATENCY_CLOCKS = 600
+BARRIER_CLOCKS = 100
+STALL_CLOCKS = 3
+
+
+class Work(NamedTuple):
+    """Of one block. Instructions are counted by the warp."""
+
+    threads: int
+    multiplying: float
+    """Clocks of the tensor cores, or of the multipliers."""
+    looping: float
+    """Instructions in the main loop."""
+    other: float
+    """Instructions outside it, which mostly wait for one another."""
+    wavefronts: float
+    """Of shared memory and L1."""
+    read: float
+    """Bytes from L2."""
+    written: float
+    waits: float
+    """For global memory, one after another."""
+    barriers: float
+
+
+def _norm(order: int, *limits: float) -> float:
+    return float(sum([limit**order for limit in limits]) ** (1 / order))
+
+
+def launch_seconds(card: Card, work: Work, *, blocks: int, resident: int, nbytes: float) -> float:
+    """Resident blocks share a multiprocessor's pipes, and fill one another's waits."""
+    warps, turns = work.threads / 32, ceil_div(blocks, card.multiprocessors)
+    pipes = _norm(3, work.multiplying, (work.looping + work.other) / 4, work.wavefronts)
+    loop = max(work.multiplying, work.looping / min(warps, 4)) + work.barriers * BARRIER_CLOCKS
+    life = max(pipes, loop + work.other / warps * STALL_CLOCKS)
+    life += work.waits * LATENCY_CLOCKS + work.read / PORT_BYTES_PER_CLOCK / 2
+    memory = max(
+        nbytes / (card.bandwidth * MEMORY_SHARE) * card.clock / turns,
+        (work.read + work.written) / L2_BYTES_PER_CLOCK * blocks / turns / card.multiprocessors,
+    )
+
+    def wave(together: int) -> float:
+        return _norm(4, life, (together**4 - 1) ** 0.25 * pipes, together * memory)
+
+    full, rest = divmod(turns, resident)
+    return LAUNCH_SECONDS + (full * wave(resident) + (wave(rest) if rest else 0)) / card.clock

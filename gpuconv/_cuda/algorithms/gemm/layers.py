@@ -1,0 +1,149 @@
+"""A convolution or input gradient as ``halo.cu`` reads it, whatever the size of its images."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from gpuconv._core.dtypes import DType, is_half
+from gpuconv._core.geometry import Axis, ceil_div, power_of_two
+from gpuconv._core.problem import Problem
+
+from .cores import Core
+
+_LONE_TAPS = 32
+"""Over a single cell, a transposed window of more taps than this is worth a kernel of its own."""
+
+
+class Sweep(NamedTuple):
+    """One axis of the GEMM: a forward window, each of whose outputs is `upsampling` cells."""
+
+    axis: Axis
+    upsampling: int = 1
+    lead: int = 0
+    """The cells of the first output that lie before the result."""
+
+
+def _upsampled(axis: Axis) -> Sweep:
+    """An input gradient as a stride-1 convolution with a result for each remainder of the stride.
+
+    Position ``q*stride + r`` receives ``dy[q - j] * w[t]`` wherever ``t*dilation == j*stride + r``.
+    So all remainders read the same cells of `dy`, and one with no such `t` has a zero for weight.
+    """
+    stride = axis.stride
+    dilation = axis.dilation // stride if axis.dilation % stride == 0 else 1
+    halo = (axis.span - 1) // stride
+    first, lead = divmod(axis.before, stride)
+    out = ceil_div(lead + axis.size, stride)
+    return Sweep(Axis(axis.out, halo // dilation + 1, 1, dilation, halo - first, out), stride, lead)
+
+
+def sweeps(problem: Problem) -> list[Sweep]:
+    if not problem.transposed:
+        return [Sweep(axis) for axis in problem.axes]
+    axes = list(problem.axes)
+    # A single window has any stride. With that of its span, no tap is tried on padding.
+    if prod(axis.taps for axis in axes if axis.out == 1) > _LONE_TAPS:
+        axes = [axis._replace(stride=axis.span) if axis.out == 1 else axis for axis in axes]
+    return [_upsampled(axis) for axis in axes]
+
+
+class Slide(NamedTuple):
+    """A window along one axis, with any folded taps counted as one."""
+
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def shift(self) -> int:
+        """In strides, from a tap to the next with the same remainder."""
+        return self.dilation // gcd(self.stride, self.dilation)
+
+    def runs(self, outputs: int) -> tuple[int, int]:
+        """The `phases` and `length` of the halo of so many outputs.
+
+        Taps that are far apart each get a run of their own.
+        """
+        phases = min(self.taps, self.stride // gcd(self.stride, self.dilation))
+        length = outputs + (self.taps - 1) // phases * self.shift
+        return (phases, length) if phases * length <= self.taps * outputs else (self.taps, outputs)
+
+
+class Layer(NamedTuple):
+    """All that the choice of kernels may depend on."""
+
+    core: Core
+    slides: tuple[Slide, ...]
+    upsampling: tuple[int, ...]
+    channels_last: bool
+    bundled: int
+    """Groups that are multiplied together."""
+    channels: int
+    """Of a bundle's source."""
+    filters: int
+    """Of a bundle's result."""
+    fold: int
+    """Taps of the last axis in one chunk."""
+    source_bytes: int
+    result_bytes: int
+    sums: DType
+
+    @property
+    def chunk(self) -> int:
+        return _chunk(self.core)
+
+    @property
+    def parts(self) -> int:
+        return 2 if self.core.tf32x3 or self.core.factor.itemsize == 8 else 1
+
+    @property
+    def planes(self) -> int:
+        """Chunks at each position."""
+        return ceil_div(self.channels, self.chunk)
+
+    @property
+    def taps(self) -> int:
+        return prod(slide.taps for slide in self.slides)
+
+    @property
+    def columns(self) -> int:
+        return self.filters * prod(self.upsampling)
+
+    @property
+    def interleave(self) -> int:
+        """Columns that lie between the cells of neighbouring rows, or 0 if there are many."""
+        return 0 if self.channels_last or self.upsampling[-1] > 8 else self.upsampling[-1]
+
+    @property
+    def vectors(self) -> bool:
+        """Whether the source has whole chunks of adjacent channels, if it is aligned."""
+        return self.channels_last and self.channels % self.chunk == 0
+
+
+def _chunk(core: Core) -> int:
+    return 8 if is_half(core.factor) else 4
+
+
+def describe(problem: Problem, along: list[Sweep], core: Core, may_bundle: bool) -> Layer:
+    channels, filters, source = problem.channels, problem.filters, problem.dtypes.x
+    if problem.transposed:
+        channels, filters, source = filters, channels, problem.dtypes.y
+    upsampling, chunk = tuple(sweep.upsampling for sweep in along), _chunk(core)
+    # A bundle fills an instruction and, if channels are adjacent, a pair of sectors.
+    wide = problem.channels_last and core.name != "fma"
+    most = may_bundle * (4 * chunk if wide else 8) // max(channels, filters * prod(upsampling))
+    bundled = max(n for n in range(1, max(1, most) + 1) if problem.groups % n == 0)
+    *slides, last = (Slide(axis.taps, axis.stride, axis.dilation) for axis, _, _ in along)
+    fold = max(1, min(chunk // power_of_two(bundled * channels), power_of_two(last.taps)))
+    return Layer(
+        core,
+        (*slides, Slide(ceil_div(last.taps, fold), last.stride, last.dilation * fold)),
+        upsampling,
+        problem.channels_last,
+        bundled,
+        bundled * channels,
+        bundled * filters,
+        fold,
+        source.itemsize,
+        problem.dtype.itemsize,
+        problem.sum_dtype,
+    )

@@ -1,0 +1,159 @@
+// The arithmetic of halo.cu: sums += A B for one stage of weights.
+//
+// A warp owns WARP_ROWS rows and every column. Its rows of A are wherever the tables say that they
+// are in the halo. A step is two chunks, the depth of one tensor-core instruction.
+#pragma once
+#include "gemm_sums.cuh"
+#include "halo_loader.cuh"
+
+constexpr int WARP_ROWS = ROWS / (THREADS / 32), M = WARP_ROWS / 16, N = COLUMNS / 8;
+using Sums = MmaSums<Sum, M, N>;
+
+struct Stage {
+  static constexpr int CHUNKS = 2 * STEPS, VECTORS = CHUNKS * PARTS * COLUMNS;
+  Words vectors[VECTORS];  // (chunk, part, column)
+
+  __device__ const Words* at(int chunk, int column) const {
+    return vectors + chunk * PARTS * COLUMNS + column;
+  }
+};
+
+// What a core reads. `positions` has those of the stage's chunks.
+struct Factors {
+  const Halo& halo;
+  const Stage& weights;
+  const int* positions;
+};
+
+template <class T>
+struct MmaCore {
+  const int lane = threadIdx.x % 32;
+  const Words* rows[M];  // those that this lane names to `ldmatrix`
+
+  __device__ MmaCore(const Tables& tables, const Halo& halo, const Sums& sums) {
+#pragma unroll
+    for (int m = 0; m < M; ++m)
+      rows[m] = halo.chunks + tables.row_positions[sums.top + 16 * m + lane % 16];
+  }
+
+  template <class Float>
+  __device__ static void multiply_tile(Float (&sum)[4], const unsigned (&a)[PARTS][4],
+                                       const unsigned (&b)[PARTS][2]) {
+    if constexpr (same<T, double>) {
+#pragma unroll
+      for (int chunk = 0; chunk < 2; ++chunk) {
+        const auto cell = [](const auto& words, int i) {
+          return decode<T>(words[0][i], words[PARTS - 1][i]);
+        };
+        const T pair[2] = {cell(a, 2 * chunk), cell(a, 2 * chunk + 1)};
+        mma_float64(sum, pair, cell(b, chunk));
+      }
+    } else if constexpr (TF32X3) {
+      mma_tf32x3(sum, a[0], a[PARTS - 1], b[0], b[PARTS - 1]);
+    } else {
+      mma<T>(sum, a[0], b[0]);
+    }
+  }
+
+  __device__ void multiply(Sums& sums, const Factors& from) const {
+    const int own = opaque(lane / 8 % 2 * PARTS * COLUMNS + lane % 8 + lane / 16 * 8);
+    const Words* columns = from.weights.vectors + own;
+    int taps[STEPS];
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) taps[step] = from.positions[2 * step + lane / 16];
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      unsigned a[M][PARTS][4];
+#pragma unroll
+      for (int i = 0; i < M * PARTS; ++i) {
+        const int m = i / PARTS, part = i % PARTS;
+        load_matrices<false>(a[m][part], rows[m] + taps[step] + part * PART_PITCH);
+      }
+#pragma unroll
+      for (int first = 0; first < N; first += 2) {  // One `ldmatrix` serves two tiles of columns.
+        const int spare = first + 1 < N ? 0 : lane / 16 * 8;
+        unsigned b[2][PARTS][2];
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+          unsigned words[4];
+          load_matrices<false>(words,
+                               columns + (2 * step * PARTS + part) * COLUMNS + 8 * first - spare);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) b[i / 2][part][i % 2] = words[i];
+        }
+#pragma unroll
+        for (int i = 0; i < M * smaller(2, N - first); ++i) {
+          multiply_tile(sums.tiles[i % M][first + i / M], a[i % M], b[i / M]);
+        }
+      }
+    }
+  }
+};
+
+// Ordinary multiply-adds, on the same sums.
+template <class T>
+struct FmaCore {
+  const Words* rows[Sums::OWN_ROWS];
+
+  __device__ FmaCore(const Tables& tables, const Halo& halo, const Sums& sums) {
+#pragma unroll
+    for (int r = 0; r < Sums::OWN_ROWS; ++r)
+      rows[r] = halo.chunks + tables.row_positions[sums.row(r)];
+  }
+
+  __device__ static Vector<T, CHUNK> load(const Words* chunk, int pitch) {
+    const auto first = load_vector<Words>(chunk),
+               last = load_vector<Words>(chunk + (PARTS - 1) * pitch);
+    Vector<T, CHUNK> cells;
+#pragma unroll
+    for (int i = 0; i < CHUNK; ++i) cells[i] = decode<T>(first[i], last[i]);
+    return cells;
+  }
+
+  __device__ void multiply(Sums& sums, const Factors& from) const {
+#pragma unroll 2
+    for (int chunk = 0; chunk < Stage::CHUNKS; ++chunk) {
+      const int tap = from.positions[chunk];
+      Vector<T, CHUNK> a[Sums::OWN_ROWS];
+#pragma unroll
+      for (int r = 0; r < Sums::OWN_ROWS; ++r) a[r] = load(rows[r] + tap, PART_PITCH);
+#pragma unroll
+      for (int c = 0; c < Sums::OWN_COLUMNS; ++c) {
+        const auto b = load(from.weights.at(chunk, sums.column(c)), COLUMNS);
+#pragma unroll
+        for (int i = 0; i < CHUNK * Sums::OWN_ROWS; ++i) {
+          const int r = i % Sums::OWN_ROWS, cell = i / Sums::OWN_ROWS;
+          sums(r, c) += a[r][cell] * b[cell];
+        }
+      }
+    }
+  }
+};
+
+using Multiplier = Either<CORE == Core::fma, FmaCore<Factor>, MmaCore<Factor>>;
+
+// A stage's terms one by one, in full precision, and without those that the convolution lacks:
+// absent weights, and the padding of a transposed one.
+__device__ inline void multiply_exactly(Repair<Sums>& repair, const Tables& tables,
+                                        const Factors& from) {
+  const Sums& sums = repair.sums;
+#pragma unroll 1
+  for (int term = 0; term < Stage::CHUNKS * CHUNK; ++term) {
+    const int chunk = term / CHUNK, cell = term % CHUNK, tap = from.positions[chunk];
+    Sum b[Sums::OWN_COLUMNS];
+    unsigned present = 0;
+#pragma unroll
+    for (int c = 0; c < Sums::OWN_COLUMNS; ++c) {
+      b[c] = convert<Sum>(load_cell(from.weights.at(chunk, sums.column(c)), COLUMNS, cell));
+      present |= unsigned(!is_absent(b[c])) << c;
+    }
+#pragma unroll
+    for (int r = 0; r < Sums::OWN_ROWS; ++r) {
+      const int row = tables.row_positions[sums.row(r)];
+      const Sum a = convert<Sum>(load_cell(from.halo.chunks + row + tap, PART_PITCH, cell));
+      const bool lands =
+          !TRANSPOSED || tables.sources[row + tap % POSITIONS][cell / TAP_CELLS] != PADDING;
+      repair.add(r, a, b, lands ? present : 0);
+    }
+  }
+}

@@ -1,0 +1,58 @@
+// Packs a weight in the order in which halo.cu streams it. A thread owns one chunk of
+//
+//   (bundle, column block, slab, chunk of the slab, part, column of the block)
+//
+// A slab's chunks run over its planes and, within one, over the taps; any more are filler.
+#include "halo_format.cuh"
+
+// Along one axis, tap t of the GEMM and remainder r stand for the weight's tap
+// (first + t * step + r) / spacing, if that is whole and below `count`.
+struct TapMap {
+  Divisor taps, spacing;
+  Index first, step, count;
+};
+
+struct Params {
+  Columns columns;
+  TapMap axes[RANK];
+  Strides weight_strides;
+  Divisor channels;  // of a group
+  Divisor chunks, slabs, block_columns, column_blocks;
+  Index planes, threads;
+};
+static_assert(MATCHES_PYTHON(Params{}));
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    halo_weights_kernel(const int* flag, const Weight* __restrict__ weight,
+                        Words* __restrict__ packed, const __grid_constant__ Params p) {
+  Index n = thread_number();
+  if (unneeded(flag) || n >= p.threads) return;
+  const Index chunk = p.chunks.peel(n), slab = p.slabs.peel(n), own = p.block_columns.peel(n);
+  const Index row = (n * p.slabs.value + slab) * p.chunks.value + chunk;
+  const Column column = p.columns(p.column_blocks.peel(n) * p.block_columns.value + own);
+  const Index group = n * p.columns.bundled.value + column.group;
+
+  Index plane = chunk;
+  Point taps;
+#pragma unroll
+  for (int a = RANK - 1; a >= 0; --a) taps[a] = p.axes[a].taps.peel(plane);
+
+  Vector<Factor, CHUNK> cells;
+#pragma unroll
+  for (int i = 0; i < CHUNK; ++i) {
+    Index owner = (slab * p.planes + plane) * CHUNK + i % TAP_CELLS;
+    Cell cell{group, column.filter, p.channels.peel(owner), {}};
+    bool real = column.real && plane < p.planes && owner == column.group;
+#pragma unroll
+    for (int a = 0; a < RANK; ++a) {
+      const TapMap& axis = p.axes[a];
+      const Index tap = a == RANK - 1 ? taps[a] * FOLD + i / TAP_CELLS : taps[a];
+      const Index reach = axis.first + tap * axis.step + column.remainder[a];
+      cell.point[a] = max(reach, Index(0));
+      real &= reach >= 0 && axis.spacing.peel(cell.point[a]) == 0 && cell.point[a] < axis.count;
+    }
+    const Factor value = convert<Factor>(real ? weight[p.weight_strides(cell)] : Weight{});
+    cells[i] = !real ? absent_weight<Factor>() : convert<Sum>(value) == 0 ? Factor{} : value;
+  }
+  store_chunk(packed + row * PARTS * p.block_columns.value + own, p.block_columns.value, cells);
+}

@@ -1,0 +1,41 @@
+// A float32 as two TF32 parts, so that three tensor-core products stand in for one.
+#pragma once
+#include "cells.cuh"
+
+// Tensor cores drop the last 13 bits, so adding half of their range first makes them round. The
+// high part keeps those bits, and with them the whole number.
+constexpr unsigned TF32_HALF = 0x1000, TF32_BITS = 0xffffe000;
+
+__device__ inline float quiet_nan() { return __uint_as_float(0x7fc00000); }
+
+__device__ inline float high_part(float value) {
+  return __uint_as_float(__float_as_uint(value) + TF32_HALF);
+}
+
+__device__ inline float from_high_part(float high) {
+  return __uint_as_float(__float_as_uint(high) - TF32_HALF);
+}
+
+// NaN where three products would fall short of float32: for Inf and NaN, near either end of the
+// range, and for whole numbers that need a low part, since low times low is dropped. That marks
+// exactly the sums that must be done again.
+__device__ inline float low_part(float value) {
+  const float low = value - __uint_as_float(__float_as_uint(high_part(value)) & TF32_BITS);
+  const float size = fabsf(value);
+  const bool ordinary = (value == 0) | ((size >= 0x1p-51f) & (size <= 0x1p55f));
+  const bool whole = (low != 0) & (value == rintf(value));
+  return ordinary & !whole ? high_part(low) : quiet_nan();
+}
+
+// sum += A B. Tensor cores round toward zero, so they only add the three products, the small ones
+// first, and the long sum is kept in ordinary arithmetic. A template, for cards without TF32.
+template <class Float>
+__device__ void mma_tf32x3(Float (&sum)[4], const unsigned (&a_high)[4], const unsigned (&a_low)[4],
+                           const unsigned (&b_high)[2], const unsigned (&b_low)[2]) {
+  Float run[4] = {};
+  mma_tf32(run, a_low, b_high);
+  mma_tf32(run, a_high, b_low);
+  mma_tf32(run, a_high, b_high);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] += run[i];
+}
