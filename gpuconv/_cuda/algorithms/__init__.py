@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from gpuconv._core import algorithm
+from gpuconv._core import algorithm, caches
 from gpuconv._core.algorithm import Configuration
 from gpuconv._core.dtypes import DType
 from gpuconv._core.lowering import empty_planes, run_complex
@@ -13,7 +13,7 @@ from gpuconv._cuda.model import Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
-from . import copy, direct, fold, fourier, irregular, missing, separable
+from . import copy, direct, favourite, fold, fourier, irregular, missing, separable
 from .gemm import gemm
 from .task import GpuAlgorithm, Task
 from .tile import split, tile
@@ -69,11 +69,21 @@ Job = Callable[[Recorder], None]
 
 
 def configurations(card: Card, job: Job, thorough: bool = False) -> list[Configuration]:
-    """Every way to run a job, the cheapest first. Its tasks are alike, so one speaks for all."""
+    """Every way to run a job, the preferred first. Its tasks are alike, so one speaks for all."""
     tasks: list[Task] = []
     job(Recorder(copies := Program(card), tasks.append))
     found = algorithm.configurations(_table(tasks[0]), tasks[0], thorough)
+    if usual := favourite.typical(tasks[0].problem):
+        found = favourite.promoted(found, _best_algorithm(card, usual))
     return [one._replace(seconds=copies.seconds + one.seconds * len(tasks)) for one in found]
+
+
+@caches.cached
+def _best_algorithm(card: Card, problem: Problem) -> str:
+    found = algorithm.configurations(
+        ALGORITHMS, Task(Program(card), problem, dense_tensors(problem))
+    )
+    return next((one.algorithm for one in found if one.algorithm not in favourite.UNPROVEN), "")
 
 
 def record(card: Card, job: Job, configuration: Configuration) -> Program:
