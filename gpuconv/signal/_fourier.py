@@ -25,6 +25,7 @@ from ._operands import (
     convolve_tiny,
     geometry,
     is_tiny,
+    largest,
     operands,
 )
 
@@ -119,7 +120,9 @@ def _sliding_axes(first: Any, second: Any, axes: Any) -> Shape:
 def _product(first: Any, second: Any) -> Any:
     """With nothing to slide, SciPy multiplies, and keeps an integer dtype."""
     product = first * second
-    if product.dtype.kind in "iu":
+    if product.dtype.kind not in "iu":
+        return product
+    if largest(first) * largest(second) >= np.iinfo(product.dtype).max:
         rough = first.astype(FLOAT64) * second
         if float(abs(rough - product).max()) > 2.0 ** (8 * product.itemsize - 1):
             raise OverflowError(f"the result does not fit {product.dtype}; {CURE}")

@@ -11,7 +11,7 @@ from typing import Any
 from gpuconv._core.problem import Shape
 from gpuconv._filters.devices import can_read, on_gpu
 
-from ._operands import Mode
+from ._operands import Mode, largest
 
 # The figures of SciPy 1.17: seconds for a step of the FFT, for a product, and the FFT's set-up.
 _ONE_AXIS = {
@@ -37,15 +37,8 @@ def takes_fft(first: Any, second: Any, mode: Mode) -> bool:
         return True
     if not (can_read(first) and can_read(second)):
         return False
-    largest = _largest(first) * _largest(second) * min(first.size, second.size)
-    return not largest >= 2**52
-
-
-def _largest(array: Any) -> float:
-    """The whole part of the largest magnitude."""
-    if array.dtype.kind == "c":
-        return float(abs(array).max()) // 1
-    return max(float(array.max()), -float(array.min())) // 1
+    peaks = largest(first) // 1 * (largest(second) // 1)  # SciPy truncates each.
+    return not peaks * min(first.size, second.size) >= 2**52
 
 
 @lru_cache(256)

@@ -13,6 +13,7 @@ from gpuconv._core.problem import Pairs, Precision, Shape
 from gpuconv._filters import filters, planning
 from gpuconv._filters.devices import as_array, beside
 from gpuconv._filters.filters import Border
+from gpuconv._filters.sliding import real_parts
 
 Mode = Literal["full", "valid", "same"]
 
@@ -60,6 +61,12 @@ def geometry(
         pairs = [(lack, lack) for lack in (max(0, axis.taps - axis.size) for axis in axes)]
     padding = tuple((before, after) for before, after in pairs)
     return padding, tuple(axis.fit(*pair).out for axis, pair in zip(axes, padding, strict=True))
+
+
+def largest(array: Any) -> float:
+    """Of the real and imaginary magnitudes. NaN if there is one."""
+    ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
+    return float(np.abs(ends).max())
 
 
 def is_tiny(first: Any, second: Any, dtype: dtypes.DType, precision: Any) -> bool:

@@ -11,9 +11,9 @@ from gpuconv._core.dtypes import FLOAT64, INT64, DType, is_whole, sum_dtype
 from gpuconv._core.problem import Precision
 from gpuconv._filters import integers
 from gpuconv._filters.devices import beside, can_read, module_of, on_host
-from gpuconv._filters.sliding import Border, Part, parts, real_parts
+from gpuconv._filters.sliding import Border, Part, parts
 
-from ._operands import CURE, fill, swapped
+from ._operands import CURE, fill, largest, swapped
 
 
 @np.errstate(all="ignore")
@@ -24,18 +24,12 @@ def fill_from_small(x: Any, kernel: Any, border: Border, out: Any, precision: Pr
         _repeat_one_period(whole, kernel, precision, readable and _can_regroup(whole, kernel))
     elif readable and border.fill == 0:
         fill(*swapped(x, kernel, border), out, precision)
-        if not is_whole(kernel.dtype) and not _largest(kernel) < np.inf:
+        if not is_whole(kernel.dtype) and not largest(kernel) < np.inf:
             _spoil(whole, kernel)
     elif readable and _can_regroup(whole, kernel):
         _around_fill(whole, kernel, precision)
     else:
         fill(x, kernel, border, out, precision)
-
-
-def _largest(array: Any) -> float:
-    """Of the real and imaginary magnitudes. NaN if there is one."""
-    ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
-    return float(np.abs(ends).max())
 
 
 def _sums_dtype(dtype: DType) -> DType:
@@ -45,7 +39,7 @@ def _sums_dtype(dtype: DType) -> DType:
 def _can_regroup(whole: Part, kernel: Any) -> bool:
     """Whether the terms are finite, and stay in the range of the sums however they are grouped."""
     x, border, out = whole
-    size = (_largest(x) + 2 * abs(border.fill) + 1) * (_largest(kernel) + 1) * kernel.size
+    size = (largest(x) + 2 * abs(border.fill) + 1) * (largest(kernel) + 1) * kernel.size
     dtype = _sums_dtype(out.dtype)
     return bool(size < (2.0**62 if is_whole(dtype) else float(np.finfo(dtype).max) / 4))
 
