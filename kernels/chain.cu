@@ -56,6 +56,9 @@ struct Filter {
   __device__ Sum term(Sum cell, int tap) const {
     constexpr int WEIGHTS = PASS.numbers + 1;
     constexpr Sum SCALE = Sum(PASS.scale);
+    // Cells are narrow beside weights in fixed point. Saying so saves a multiplication.
+    if constexpr (PASS.rounding.fraction > 0)
+      cell = Either<same<Sum, uint64_t>, unsigned, int>(cell);
     return REDUCE == Reduce::sum ? cell * p.numbers[WEIGHTS + tap] : ADDS ? cell * SCALE : cell;
   }
 
@@ -93,13 +96,14 @@ struct Filter {
   template <int N, class Cells>
   __device__ void slide(Sum (&out)[N], Cells cell) const {
     if constexpr (IN_ORDER) {
+      Sum cells[N + TAPS - 1];
 #pragma unroll
-      for (int k = 0; k < N + TAPS - 1; ++k) {
-        const Sum value = cell(k);
+      for (int i = 0; i < N - 1; ++i) cells[i] = cell(i);
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          if (i <= k && k < i + TAPS) out[i] = step(k > i ? out[i] : Sum(0), value, k - i);
-        }
+      for (int tap = 0; tap < TAPS; ++tap) {
+        cells[tap + N - 1] = cell(tap + N - 1);
+#pragma unroll
+        for (int i = 0; i < N; ++i) out[i] = step(tap ? out[i] : Sum(0), cells[tap + i], tap);
       }
     } else {
       // Van Herk's method. Up to TAPS windows all hold the cell `pivot`, so each is a running
@@ -246,10 +250,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
       if constexpr (X_TURN == X_BETWEEN) along_x<BRANCH>(strips[BRANCH], at.x, p);
       along_z<BRANCH>(strips[BRANCH], pending[BRANCH], z, p);
     });
-    if (z - Z_HALO.after < start) continue;
+    const Index finished = z - Z_HALO.after;
+    if (finished < start) continue;
+    const auto earlier = load_prior(prior, at, finished, line);
     for_each_branch([&]<int BRANCH>() {
       if constexpr (X_TURN == X_LAST) along_x<BRANCH>(strips[BRANCH], at.x, p);
     });
-    store_strip(strips, at, z - Z_HALO.after, line, {source, prior, result, misfit});
+    store_strip(result, misfit, earlier, strips, at, finished, line);
   }
 }

@@ -22,13 +22,13 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 // The runs are sorted by piece and then by length. Those of one piece and one length begin at
-// FIRSTS[piece * LENGTHS.SIZE + stage]. A run's offset is that of its first cell in `Shared`.
-__device__ const auto pieces = PIECES;
-__device__ const auto firsts = FIRSTS;
-__device__ const auto offsets = OFFSETS;
-__device__ const auto heights = [] {
+// FIRSTS[piece * LENGTHS.SIZE + stage].
+__constant__ const auto pieces = PIECES;
+__constant__ const auto firsts = FIRSTS;
+__constant__ const auto runs = RUNS;
+__constant__ const auto heights = [] {
   List<Sum, HEIGHTS.SIZE> converted = {};
-  for (int run = 0; run < HEIGHTS.SIZE; ++run) converted.items[run] = Sum(HEIGHTS[run]);
+  for (int n = 0; n < HEIGHTS.SIZE; ++n) converted.items[n] = Sum(HEIGHTS[n]);
   return converted;
 }();
 
@@ -57,11 +57,12 @@ __device__ void take_runs(Sum (&best)[ROWS], Sum (&column)[TALL], int piece, boo
     __syncthreads();
 #pragma unroll 1
     for (int run = first; run < stop && stores; ++run) {
-      const Sum* const cells = own + offsets[run];
+      const Sum* const cells = own + runs[run].offset;
+      const Sum height = heights[runs[run].height];
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
         const Sum cell = cells[i * THREADS];
-        best[i] = extreme<REDUCE>(best[i], FLAT ? cell : Sum(cell + heights[run]));
+        best[i] = extreme<REDUCE>(best[i], FLAT ? cell : Sum(cell + height));
       }
     }
   }
@@ -101,5 +102,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   }
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) best[0][i] = rounded(best[0][i], ROUNDING);
-  store_strip(best, at, z, line, {source, prior, result, misfit});
+  store_strip(result, misfit, load_prior(prior, at, z, line), best, at, z, line);
 }

@@ -17,6 +17,7 @@ struct Rounding {
   bool truncate;  // to a whole number, after adding a slack of |sum| * relative within these bounds
   double relative, least, most;
   bool negative;  // whether a sum may be
+  int fraction;   // the bits after the point, of integer sums in fixed point
 };
 
 // A window that slides along one axis. With one tap, an extreme leaves the cells as they are.
@@ -43,6 +44,12 @@ enum class Join { sum, squares, magnitude, ratio };
 struct Halo {
   int before, after;
   constexpr int cells() const { return before + after; }
+};
+
+// Cells of a footprint that follow one another along y, and have one height.
+struct Run {
+  uint16_t offset;  // of the first in shared memory
+  uint16_t height;  // its number in HEIGHTS
 };
 
 // The part of a footprint that lies in one plane and fits one tile.

@@ -123,6 +123,11 @@ __device__ T rounded(T sum, const Rounding how) {
     if (how.relative > 0) slack = min(max(fabs(sum) * how.relative, how.least), how.most);
     if (how.least > 0) sum += how.negative ? copysign(slack, sum) : slack;
   }
+  if constexpr (sizeof(T) == 8 && !is_float<T>) {
+    const T one = T(1) << how.fraction, slack = T(how.least * double(one));
+    if (how.fraction > 0)
+      return (how.negative && int64_t(sum) < 0 ? sum - slack : sum + slack) / one;
+  }
   if constexpr (is_float<T>) sum = how.truncate ? trunc(sum) : sum;
   return sum;
 }
@@ -138,13 +143,19 @@ __device__ bool holds(T number) {
   }
 }
 
-// The arrays of a launch. `prior` holds a term that comes before the launch's own, if PRIOR_SIGN.
-struct Arrays {
-  const Source* source;
-  const Prior* prior;
-  Result* result;
-  int* misfit;  // set, if CHECKED, when a result is beyond its dtype
-};
+// With a PRIOR_SIGN, the array `prior` holds a term that comes before the launch's own.
+__device__ inline List<Prior, ROWS> load_prior(const Prior* prior, const Place& at, Index z,
+                                               const Line& line) {
+  List<Prior, ROWS> strip = {};
+  if constexpr (PRIOR_SIGN != 0) {
+    const Index first = at.offset(line.prior, z);
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) {
+      if (i < at.rows) strip.items[i] = prior[first + i * line.prior.along[Y]];
+    }
+  }
+  return strip;
+}
 
 template <class T>
 __device__ T joined(T total, T term, int sign, bool first) {
@@ -154,25 +165,19 @@ __device__ T joined(T total, T term, int sign, bool first) {
   return sign > 0 ? total + term : total - term;
 }
 
-// Joins each cell's terms, and stores the strip in plane `z`.
+// Joins each cell's terms, and stores the strip in plane `z`. If CHECKED, a result that is beyond
+// its dtype sets `misfit`.
 template <class T = Total>
-__device__ void store_strip(const Sum (&terms)[SIGNS.SIZE][ROWS], const Place& at, Index z,
-                            const Line& line, const Arrays& arrays) {
+__device__ void store_strip(Result* result, int* misfit, const List<Prior, ROWS>& prior,
+                            const Sum (&terms)[SIGNS.SIZE][ROWS], const Place& at, Index z,
+                            const Line& line) {
   if (at.rows == 0) return;
-  T totals[ROWS] = {};
-  if constexpr (PRIOR_SIGN != 0) {
-    const Prior* prior = arrays.prior + at.offset(line.prior, z);
-#pragma unroll
-    for (int i = 0; i < ROWS; ++i) {
-      const T cell = convert<T>(prior[min(i, at.rows - 1) * line.prior.along[Y]]);
-      totals[i] = PRIOR_SIGN > 0 ? cell : T(-cell);
-    }
-  }
-  Result* result = arrays.result + at.offset(line.result, z);
+  result += at.offset(line.result, z);
   bool fits = true;
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
-    T total = totals[i];
+    T total = convert<T>(prior[i]);
+    if (PRIOR_SIGN < 0) total = -total;
 #pragma unroll
     for (int n = 0; n < SIGNS.SIZE; ++n) {
       total = joined(total, T(terms[n][i]), SIGNS[n], n == 0 && PRIOR_SIGN == 0);
@@ -183,5 +188,5 @@ __device__ void store_strip(const Sum (&terms)[SIGNS.SIZE][ROWS], const Place& a
     const Result cell = convert<Result>(total);
     if (i < at.rows) result[i * line.result.along[Y]] = cell;
   }
-  if (!fits) *arrays.misfit = 1;
+  if (!fits) *misfit = 1;
 }

@@ -13,6 +13,7 @@ from gpuconv._core.chain.arithmetic import TypedFilter
 from gpuconv._core.dtypes import Array
 from gpuconv._core.overlap import overlaps
 from gpuconv._core.partition import Block, box, cube_shape, cut, slices
+from gpuconv._core.passes import Halo
 from gpuconv._core.problem import Shape
 from gpuconv._cuda import chain
 from gpuconv._cuda.model import Card
@@ -85,14 +86,15 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
     Each block is uploaded with its halo, and goes through `fill` whole. Results in a halo are wrong
     and dropped, so an `OverflowError` is not the last word. `MemoryError` says that no block fits.
     """
-    reach, wraps = _halos(filter, x.ndim)
+    halos = filter.halos(x.ndim)
 
     def nbytes(block: Shape) -> int:
-        cells = (min(n + 2 * far, size) for n, far, size in zip(block, reach, x.shape, strict=True))
+        middle = (range(h.cells, h.cells + n) for n, h in zip(block, halos, strict=True))
+        cells = map(len, map(_held, middle, halos, x.shape))
         return prod(cells) * (x.itemsize + out.itemsize)
 
     def run(kept: Block) -> None:
-        held = list(map(_held, kept, reach, wraps, x.shape))
+        held = list(map(_held, kept, halos, x.shape))
         cells = gpu.upload(_gathered(x, held))
         fill(cells, result := gpu.cupy.empty_like(cells, filter.dtype))
         own = [range(k.start - h.start, k.stop - h.start) for k, h in zip(kept, held, strict=True)]
@@ -110,27 +112,12 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
         limit = nbytes(block) // 2
 
 
-def _halos(filter: TypedFilter, rank: int) -> tuple[list[int], list[bool]]:
-    """Along each axis, how far from a cut the results are wrong, and whether the axis wraps."""
-    reach, wraps = [0] * rank, [False] * rank
-    for axis in range(rank):
-        modes = set()
-        for branch in filter.branches:
-            windows = [step.window for step in branch.passes if axis in step.window.padding]
-            # What a window reads beyond an end, it may read as far on its other side.
-            reach[axis] = max(reach[axis], sum(max(window.padding[axis]) for window in windows))
-            modes |= {window.mode for window in windows}
-        wraps[axis] = "circular" in modes
-        if wraps[axis] and len(modes) > 1:  # Only the whole axis serves both.
-            reach[axis] = np.iinfo(np.intp).max
-    return reach, wraps
-
-
-def _held(kept: range, reach: int, wraps: bool, size: int) -> range:
+def _held(kept: range, halo: Halo, size: int) -> range:
     """The positions that a block needs. They lie beyond the ends only where the axis wraps."""
-    if len(kept) + 2 * reach >= size:
+    wraps = "circular" in halo.modes
+    start, stop = kept.start - halo.cells, kept.stop + halo.cells
+    if stop - start >= size or (wraps and len(halo.modes) > 1):
         return range(size)
-    start, stop = kept.start - reach, kept.stop + reach
     return range(start, stop) if wraps else range(max(start, 0), min(stop, size))
 
 

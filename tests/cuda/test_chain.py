@@ -15,7 +15,7 @@ from gpuconv._cuda.model import REFERENCE_CARDS
 from gpuconv._cuda.runtime import compiler
 from gpuconv._cuda.runtime.tensor import Tensor
 from gpuconv._plan import chains
-from gpuconv.ndimage import _cupy
+from gpuconv.ndimage import _calls, _cupy, _linear
 from gpuconv.ndimage._probe import described
 from tests.simulator import replacing, simulated_gpu
 from tests.support.devices import GPU, SIMULATOR, SLOW_GPU, SLOW_SIMULATOR, on, on_each_device
@@ -155,8 +155,8 @@ def _must_not_run(*_):
     raise AssertionError("cells are wrong, or the kernels were not used")
 
 
-def check(case, xp, shape=None):
-    x = case.data(shape)
+def check(case, xp, shape=None, x=None):
+    x = case.data(shape) if x is None else x
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUCONV_DEVICE", "cpu")
         expected = case(x)
@@ -167,7 +167,8 @@ def check(case, xp, shape=None):
     assert result.dtype == expected.dtype
     rounds = re.search("gauss|uniform", case.function) and expected.dtype.kind == "f"
     if rounds and case.options.get("precision") != "reproducible":
-        tolerance = 8 * np.finfo(expected.dtype).eps * np.nanmax(abs(expected))
+        largest = np.nanmax(np.abs([x, expected], dtype=float))
+        tolerance = 8 * np.finfo(expected.dtype).eps * largest
         np.testing.assert_allclose(result, expected, 0, tolerance, err_msg="cells are wrong")
     else:
         np.testing.assert_array_equal(result, expected, err_msg="cells are wrong")
@@ -214,6 +215,75 @@ def test_other_cards(arch):
     with simulated_gpu(arch) as gpu:
         for name in "gaussian_u16", "minimum_holes", "large_disk":
             check(CASES[name], gpu.cupy)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "sums"),
+    [
+        ("u2", {"sigma": 1.2, "mode": "constant", "cval": 65_535}, "u8"),
+        ("i2", {"sigma": 1.2}, "i8"),
+        ("u1", {"sigma": 1, "order": (0, 1), "output": np.int16}, "i8"),
+        ("u2", {"sigma": 0.5, "mode": "constant", "cval": 0.5}, "f8"),
+        ("i4", {"sigma": 0.5}, "f8"),
+    ],
+)
+def test_integers_are_summed_in_fixed_point_where_float64_is_slow(dtype, options, sums):
+    case, limits = Case("gaussian_filter", IMAGE, dtype, options), np.iinfo(dtype)
+    x = case.data()
+    x[:12, 200:], x[-12:, 200:] = limits.min, limits.max
+    x[12:25, 200:] = np.arange(101)  # A ramp's sums are whole, as a flat region's are.
+    with simulated_gpu("sm_120") as gpu:
+        check(case, gpu.cupy, x=x)
+    assert {each.kernel["Sum"] for each in gpu.launches} == {np.dtype(sums)}
+
+
+@on(SIMULATOR, GPU)
+def test_binary_fractions_of_bytes_are_exact_in_float32(xp):
+    """Only `correlate1d` of a large host array comes here with such weights."""
+    x, weights = CASES["opening"].data(), (0.25, 0.5, 0.25)
+    options = "full", "propagate", 0, 1, weights, 1, "symmetric"
+    result = _calls.run(_linear.weighted, xp.asarray(x), None, *options)
+    np.testing.assert_array_equal(result.get(), scipy.ndimage.correlate1d(x, weights))
+
+
+def _random_case(rng):
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    rank = pick(1, 2, 2, 3, 3, 4)
+    shape = tuple(pick(1, 2, 3, 7, 18, 35 if rank > 2 else 290) for _ in range(rank))
+    axes = tuple(rng.permutation(rank)[: rng.integers(1, min(rank, 3) + 1)].tolist())
+    sizes = tuple(pick(1, 2, 3, 6, 11) for _ in axes)
+    modes = "reflect", "mirror", "wrap", "nearest", "constant", "constant"
+    each = {"mode": [pick(*modes) for _ in axes]}
+    window = {"size": sizes, "origin": [int(rng.integers(-(n // 2), (n + 1) // 2)) for n in sizes]}
+    footprint = rng.random(sizes) < 0.7
+    footprint.flat[0] = True
+    sigmas = {"sigma": [n / 8 for n in sizes]}
+    function, options = pick(
+        ("gaussian_filter", sigmas | each),
+        ("gaussian_laplace", sigmas | each | {"output": float}),
+        ("uniform_filter", window | each),
+        ("minimum_filter", window | each),
+        ("grey_closing", window),
+        ("morphological_gradient", window | {"output": float}),
+        (
+            "maximum_filter",
+            {"footprint": footprint, "origin": window["origin"], "axes": sorted(axes)},
+        ),
+        ("black_tophat", {"footprint": footprint, "output": float}),
+        ("grey_dilation", {"structure": rng.integers(0, 3, sizes) / 2, "output": np.float32}),
+    )
+    options = {"mode": pick(*modes), "cval": pick(0, 5, 99.5), "axes": axes, **options}
+    return Case(function, shape, pick("u1", "u2", "i2", "i4", "f4", "f8"), options, 1, pick(*"CCF"))
+
+
+@on(SLOW_SIMULATOR, pytest.param("simulator:sm_75", marks=pytest.mark.slow), SLOW_GPU)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_filters(xp, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(10):
+        check(_random_case(rng), xp)
 
 
 @on(SIMULATOR, GPU)
@@ -346,8 +416,8 @@ FAULTS = {
     "leaves_the_gaps": ("chain.cu", "clear_gaps();", ";", "maximum", "unwritten read"),
     "stores_a_plane_too_early": (
         "chain.cu",
-        "after < start)",
-        "after < start - 1)",
+        "finished < start)",
+        "finished < start - 1)",
         "maximum",
         "out of bounds|race",
     ),

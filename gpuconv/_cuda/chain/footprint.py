@@ -15,15 +15,15 @@ from gpuconv._cuda.runtime.tensor import Tensor
 
 from . import strips
 from .strips import Axes, Sweep, Tiling
-from .vocabulary import Halo, Piece, listed, rounding
+from .vocabulary import Halo, Piece, Run, listed, rounding
 
 _ROWS = 16
 _PIECE_ROWS = 33
 """With the strip, a column of 48 registers."""
 _BASE_REGISTERS = 32
 """An estimate."""
-_MAX_RUNS = 1 << 14
-"""They are compiled into the kernel."""
+_TABLE_BYTES = 60 << 10
+"""Of the 64 KiB of constant memory."""
 
 
 class _Run(NamedTuple):
@@ -56,7 +56,6 @@ def sweep(card: Card, branch: Branch, x: Tensor, out: Tensor) -> Sweep:
     cut = {(z, y, x): _runs(heights[z, y : y + tall, x : x + wide]) for z, y, x in corners}
     pieces = {corner: runs for corner, runs in cut.items() if runs}
     every = [run for runs in pieces.values() for run in runs]
-    require(0 < len(every) <= _MAX_RUNS)
     lengths = _lengths({run.length for run in every})
     counts = [sum(run.length == n for run in runs) for runs in pieces.values() for n in lengths]
 
@@ -73,7 +72,10 @@ def sweep(card: Card, branch: Branch, x: Tensor, out: Tensor) -> Sweep:
         Piece(z - before[0], y - before[1], x - before[2], lengths.index(runs[-1].length) + 1)
         for (z, y, x), runs in pieces.items()
     ]
-    raised = [0] if window.flat else [run.height for run in every]
+    levels = {height: n for n, height in enumerate(sorted({run.height for run in every}))}
+    runs = [Run(run.y * threads + run.x * channels, levels[run.height]) for run in every]
+    tables = 16 * len(placed) + 4 * (len(counts) + len(runs)) + sums.itemsize * len(levels)
+    require(runs and tables <= _TABLE_BYTES)
     constants = {
         "REDUCE": f"Reduce::{window.op}",
         "ROUNDING": rounding(step),
@@ -81,10 +83,10 @@ def sweep(card: Card, branch: Branch, x: Tensor, out: Tensor) -> Sweep:
         "LENGTHS": listed("int", lengths),
         "PIECES": listed("Piece", placed),
         "FIRSTS": listed("int", np.cumsum([0, *counts]).tolist()),
-        "OFFSETS": listed("int", (run.y * threads + run.x * channels for run in every)),
-        "HEIGHTS": listed("double", map(float, raised)),
+        "RUNS": listed("Run", runs),
+        "HEIGHTS": listed("double", levels),
     }
-    require(not is_whole(sums) or max(map(abs, raised)) < 2**53)
+    require(not is_whole(sums) or max(map(abs, levels)) < 2**53)
     unused: PaddingMode = "replicate"
     modes = tuple(window.mode if taps > 1 else unused for taps in heights.shape)
     with np.errstate(over="ignore"):

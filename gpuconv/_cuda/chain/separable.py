@@ -8,12 +8,12 @@ import numpy as np
 from gpuconv._core import passes
 from gpuconv._core.algorithm import require
 from gpuconv._core.chain.arithmetic import Branch, TypedFilter, TypedPass
-from gpuconv._core.dtypes import FLOAT64, DType
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType
 from gpuconv._core.geometry import PaddingMode, power_of_two
 from gpuconv._cuda.model import Card
 from gpuconv._cuda.runtime.tensor import Tensor
 
-from . import strips, vocabulary
+from . import fixed_point, strips, vocabulary
 from .strips import Axes, Extent, Sweep, Tiling
 from .vocabulary import Halo, Pass
 
@@ -22,10 +22,13 @@ _ROWS = 32, 16, 8, 4
 _THREADS = 96, 128, 256
 _MAX_NUMBER_BYTES = 3 << 10
 """Of the 4 KiB that a launch's arguments may take."""
+_ISSUE_RATE, _INTEGER_RATE, _ACCESS_RATE, _CONVERSION_RATE = 128, 64, 32, 16
+"""Threads a clock on one multiprocessor. Comparisons run at the rate of integers."""
 
 # These are estimates, from what NVRTC 13 makes of the kernel.
-_BASE_REGISTERS = 28
-_MAX_REGISTERS = 224
+_MAX_REGISTERS = 255
+_MAX_COLUMN_WORDS = 164
+"""A column and its strip. Longer ones spill."""
 _MAX_UNROLLED = 3000
 """Arithmetic instructions in one kernel. So many compile in about a second."""
 _START_INSTRUCTIONS = 100
@@ -42,6 +45,26 @@ class _Work(NamedTuple):
     source: DType
     sums: DType
     result: DType
+
+    @property
+    def words(self) -> int:
+        """Registers for one sum."""
+        return self.sums.itemsize // 4
+
+    @property
+    def instructions(self) -> int:
+        """For one operation."""
+        return 3 if self.words == 2 and self.sums != FLOAT64 else 1
+
+    def tall(self, rows: int) -> int:
+        """The cells that a strip is computed from."""
+        return rows + sum(self.halos[1])
+
+    def exchanged(self, rows: int) -> int:
+        """Those that go through shared memory."""
+        if not any(self.halos[2]):
+            return 0
+        return self.tall(rows) if self.x_turn == _X_FIRST else rows
 
 
 def sweep(
@@ -62,9 +85,10 @@ def sweep(
     named = axes.z, axes.y, axes.x
     z_halo, y_halo, x_halo = (_halo(windows, extent) for extent in named)
     untouched = [branch.source.dtype for branch in branches if not branch.passes]
-    sums = strips.register_dtype([*map(strips.arithmetic_dtype, steps), *untouched])
+    fixed = None if filter.reproducible or untouched else fixed_point.dtype_for(card, steps)
+    sums = fixed or strips.register_dtype([*map(strips.arithmetic_dtype, steps), *untouched])
     numbers: list[float] = [0]
-    described = [_branch(branch, axes, filter, numbers) for branch in branches]
+    described = [_branch(branch, axes, filter, fixed, numbers) for branch in branches]
     require(len(numbers) * sums.itemsize <= _MAX_NUMBER_BYTES)
     work = _Work(
         described,
@@ -102,18 +126,24 @@ def _halo(windows: Sequence[passes.Pass], extent: Extent) -> Halo:
 
 
 def _branch(
-    branch: Branch, axes: Axes, filter: TypedFilter, numbers: list[float]
+    branch: Branch, axes: Axes, filter: TypedFilter, fixed: DType | None, numbers: list[float]
 ) -> vocabulary.Branch:
     """It appends what its passes need to `numbers`."""
 
     def described(step: TypedPass) -> Pass:
         window, first = step.window, len(numbers)
         assert isinstance(window, passes.Pass)
-        numbers.extend([window.cval, *window.weights])
+        rounding = vocabulary.rounding(step)
+        if fixed:
+            rounding = rounding._replace(fraction=fixed_point.fraction_bits(step, fixed))
+            numbers.extend(
+                [int(window.cval), *fixed_point.scaled(window.weights, rounding.fraction)]
+            )
+        else:
+            numbers.extend([window.cval, *window.weights])
         may_overflow = window.op == "mean" and not (step.source.whole or filter.reproducible)
         scale = 1 / power_of_two(window.taps) if may_overflow else 1.0
-        reduce, rounding = f"Reduce::{window.op}", vocabulary.rounding(step)
-        return Pass(reduce, window.taps, window.before, first, scale, rounding)
+        return Pass(f"Reduce::{window.op}", window.taps, window.before, first, scale, rounding)
 
     by_axis: dict[int | None, Pass] = {step.window.axis: described(step) for step in branch.passes}
     along = (by_axis.get(extent.axis, Pass()) for extent in (axes.z, axes.y, axes.x))
@@ -121,64 +151,69 @@ def _branch(
 
 
 def _tilings(card: Card, work: _Work, thin: bool) -> Iterator[Tiling]:
-    z_halo, y_halo, x_halo = work.halos
-    reach, words = sum(x_halo) * work.channels, work.sums.itemsize // 4
+    reach = sum(work.halos[2]) * work.channels
     for rows in (1,) if thin else _ROWS:
-        tall = rows + sum(y_halo)
-        exchanged = tall if work.x_turn == _X_FIRST else rows
-        # While a thread slides along z, it keeps its rows' offsets, the next plane, and the queue.
-        loaded = tall * (max(1, work.source.itemsize // 4) + any(z_halo))
-        live = len(work.branches) * rows * (1 + sum(z_halo)) + (exchanged if reach else 0)
-        registers = _BASE_REGISTERS + loaded + live * words
-        if registers > _MAX_REGISTERS or _operations(work, rows) > _MAX_UNROLLED:
+        registers, exchanged = _registers(work, rows), work.exchanged(rows)
+        if (
+            registers > _MAX_REGISTERS
+            or _operations(work, rows) * work.instructions > _MAX_UNROLLED
+        ):
             continue
         for threads in _THREADS:
-            team = exchanged * work.channels if reach else 1
+            team = exchanged * work.channels or 1
             useful = min(threads - reach, threads // team * team)
-            cells = exchanged * (threads + work.channels) + reach if reach else 0
-            tiling = Tiling(rows, threads, useful, registers, cells * work.sums.itemsize)
-            if (
-                useful > 0
-                and tiling.shared_bytes <= card.shared_per_block
-                and tiling.resident(card)
-            ):
+            shared_bytes = (exchanged * (threads + work.channels) + reach) * work.sums.itemsize
+            tiling = Tiling(rows, threads, useful, registers, shared_bytes)
+            if useful > 0 and shared_bytes <= card.shared_per_block and tiling.resident(card):
                 yield tiling
+
+
+def _registers(work: _Work, rows: int) -> int:
+    """A fit to what NVRTC 13 uses. Beyond `_MAX_REGISTERS` it would spill."""
+    planes, tall = 1 + sum(work.halos[0]), work.tall(rows)
+    loaded = tall * max(1, work.source.itemsize // 4)
+    sums = (len(work.branches) * rows * planes + work.exchanged(rows)) * work.words
+    if planes > 1:  # The rows' offsets, the next plane and the queue all stay.
+        return 56 + tall + loaded + sums
+    if loaded + rows * work.words > _MAX_COLUMN_WORDS:
+        return _MAX_REGISTERS + 1
+    # Addresses are worked out ahead of their loads, as far as there is room.
+    return max(min(24 + loaded + 2 * tall // 3, _MAX_REGISTERS), 32 + loaded // 2 + 3 * sums // 4)
 
 
 def _operations(work: _Work, rows: int) -> float:
     """The arithmetic of one strip in one plane."""
 
     def sliding(window: Pass, cells: int) -> float:
-        if window.reduce == "Reduce::sum":
+        if window.reduce == "Reduce::sum" or not cells:
             return window.taps * cells
         group = min(window.taps, cells)
         return max(0, window.taps + 2 * group - 4) * cells / group
 
-    exchanged = rows + sum(work.halos[1]) if work.x_turn == _X_FIRST else rows
     return sum(
-        (branch.z.taps - (branch.z == Pass())) * rows
+        (0 if branch.z == Pass() else branch.z.taps * rows)
         + sliding(branch.y, rows)
-        + sliding(branch.x, exchanged)
+        + sliding(branch.x, work.exchanged(rows))
         for branch in work.branches
     )
 
 
 def _clocks(card: Card, work: _Work, tiling: Tiling) -> float:
-    z_halo, y_halo, _ = work.halos
-    rows, words = tiling.rows, work.sums.itemsize // 4
-    tall = rows + sum(y_halo)
-    exchanged = tall if work.x_turn == _X_FIRST else rows
+    rows, tall = tiling.rows, work.tall(tiling.rows)
     widths = [branch.x.taps for branch in work.branches if branch.x.taps > 1]
-    shared = sum(4 * exchanged + taps - 1 for taps in widths)
-    operations = _operations(work, rows)
-    start = 0 if any(z_halo) else _START_INSTRUCTIONS + tall
-    issued = start + 2 * (tall + rows) + shared + operations
-    compares = work.branches[0].y.reduce in ("Reduce::max", "Reduce::min")
-    if work.sums == FLOAT64:
-        rate, conversions = card.rates.float64, tall + 4 * rows
-    else:
-        rate, conversions = 64 if compares or work.sums.kind != "f" else card.rates.float32, 0
-    pipes = issued / 128, (1.5 * tall + rows + shared * words) / 32, operations / rate
+    shared = sum(4 * work.exchanged(rows) + taps - 1 for taps in widths)
+    arithmetic = _operations(work, rows) * work.instructions
+    start = 0 if any(work.halos[0]) else _START_INSTRUCTIONS + tall
+    first = work.branches[0]
+    adds = any(each.reduce in ("Reduce::sum", "Reduce::mean") for each in (first.y, first.x))
+    on_float_pipe = work.sums == FLOAT64 or (work.sums == FLOAT32 and adds)
+    rate = card.fma_rate(work.sums) if on_float_pipe else _INTEGER_RATE
+    conversions = tall + 4 * rows if work.sums == FLOAT64 else 0
+    pipes = (
+        (start + 3 * (tall + rows) + shared + arithmetic) / _ISSUE_RATE,
+        (1.5 * tall + rows + shared * work.words) / _ACCESS_RATE,
+        arithmetic / rate,
+        conversions / min(_CONVERSION_RATE, rate),
+    )
     nbytes = work.source.itemsize + work.result.itemsize
-    each_row = [clocks / rows for clocks in (*pipes, conversions / min(16, rate))]
-    return strips.clocks(card, tiling, nbytes, *each_row)
+    return strips.clocks(card, tiling, nbytes, *(clocks / rows for clocks in pipes))

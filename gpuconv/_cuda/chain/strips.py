@@ -11,6 +11,7 @@ from gpuconv._core.call import merged_stride
 from gpuconv._core.chain.arithmetic import TypedFilter, TypedPass
 from gpuconv._core.dtypes import FLOAT32, Array, DType, is_whole, sum_dtype
 from gpuconv._core.geometry import PaddingMode, ceil_div
+from gpuconv._core.passes import Pass
 from gpuconv._cuda.model import LAUNCH_SECONDS, Card, overlapped
 from gpuconv._cuda.runtime.device import memory_order
 from gpuconv._cuda.runtime.program import INT32, Divisor, Program
@@ -140,8 +141,9 @@ def register_dtype(dtypes: Collection[DType]) -> DType:
 
 def arithmetic_dtype(step: TypedPass) -> DType:
     """Where float32 is exact on whole numbers so is int32, which needs no conversions."""
-    exact = step.dtype == FLOAT32 and step.source.whole and step.result.whole
-    return INT32 if exact else step.dtype
+    weights = step.window.weights if isinstance(step.window, Pass) else ()
+    whole = step.source.whole and step.result.whole and all(weight % 1 == 0 for weight in weights)
+    return INT32 if whole and step.dtype == FLOAT32 else step.dtype
 
 
 def clocks(card: Card, tiling: Tiling, nbytes: int, *pipes: float) -> float:

@@ -17,6 +17,7 @@ class Rounding(NamedTuple):
     least: float = 0.0
     most: float = 0.0
     negative: bool = True
+    fraction: int = 0
 
 
 class Pass(NamedTuple):
@@ -40,6 +41,11 @@ class Branch(NamedTuple):
 class Halo(NamedTuple):
     before: int = 0
     after: int = 0
+
+
+class Run(NamedTuple):
+    offset: int
+    height: int
 
 
 class Piece(NamedTuple):
@@ -67,5 +73,6 @@ def rounding(step: TypedPass) -> Rounding:
         assert isinstance(step.window, Window)
         return with_slack(step.window.taps, step.result)
     # A launch may compute in a wider dtype than this one pass asks for.
-    narrow = step.result.dtype == FLOAT32
-    return Rounding(narrow, step.rounding == "truncate", negative=step.result.low < 0)
+    truncate = step.rounding == "truncate"
+    narrow = step.result.dtype == FLOAT32 and not truncate
+    return Rounding(narrow, truncate, negative=step.result.low < 0)
