@@ -1,6 +1,8 @@
-"""Adaptive pooling, unpooling and their gradients, beside PyTorch."""
+"""Adaptive pooling and unpooling beside PyTorch, and omitting NaN beside SciPy's way to."""
 
 from importlib import import_module
+
+import numpy as np
 
 import gpuconv
 from benchmarks.pair import Noise, Pair, Suite, torch_function
@@ -65,7 +67,32 @@ def unpooling(shape):
     )
 
 
+def with_holes(x):
+    x[x > 0.49] = np.nan
+    return x
+
+
+def omitting(side):
+    """SciPy has no such option, so its users filter the values and their validity, and divide."""
+
+    def ours(x, weight):
+        return gpuconv.conv2d(
+            x, weight, padding="same", padding_mode="symmetric", nan_policy="omit"
+        )
+
+    def twice(package, x, weight):
+        correlate, valid = import_module(f"{package}.ndimage").correlate, ~np.isnan(x)
+        values = correlate(np.where(valid, x, 0), weight)
+        return values / correlate(valid.astype(x.dtype), weight) * weight.sum()
+
+    operands = [Noise((999, 1001), then=with_holes), Noise((side, side), then=np.abs)]
+    return Pair(f"{side}x{side}", operands, ours, {"scipy.ndimage": twice})
+
+
 ADAPTIVE = [forward(kind, name, *row) for name, row in SIZES.items() for kind in ("avg", "max")]
 ADAPTIVE += [pair for name in ("pyramid", "thumbnail") for pair in gradients(name, *SIZES[name])]
 
-SUITES = [Suite("adaptive", [*ADAPTIVE, *unpooling((8, 64, 112, 112))])]
+SUITES = [
+    Suite("adaptive", [*ADAPTIVE, *unpooling((8, 64, 112, 112))]),
+    Suite("holes", [omitting(3), omitting(11)]),
+]

@@ -42,10 +42,11 @@ def guarded(call: Call, arrays: Sequence[Any], step: Step) -> Step:
     checks: list[Check] = [_check_weights] * call.rescales
     if "unpool" in call.problem.kind:
         checks.append(_check_indices)
-    if overflow.is_possible(call.problem, bounds := overflow.dtype_bounds(call.problem)):
+    bounds = overflow.dtype_bounds(call.problem)
+    if bounds and overflow.is_possible(terms := overflow.terms(call.problem), bounds):
         by_role = dict(zip(call.roles, arrays, strict=True))
         order = sorted(bounds, key=lambda role: _cost_of_reading(by_role[role]))
-        checks.append(partial(_check_sums, {role: bounds[role] for role in order}))
+        checks.append(partial(_check_sums, terms, {role: bounds[role] for role in order}))
     if not checks:
         return step
     index = next((array.device.id for array in arrays if is_device_array(array)), None)
@@ -93,11 +94,11 @@ def _check_weights(_: Call, arrays: dict[str, Any]) -> None:
         )
 
 
-def _check_sums(by_dtype: overflow.Bounds, call: Call, arrays: dict[str, Any]) -> None:
+def _check_sums(terms: int, by_dtype: overflow.Bounds, call: Call, arrays: dict[str, Any]) -> None:
     bounds = dict(by_dtype)
     for role in by_dtype:
         bounds[role] = derived(arrays[role], "largest", partial(overflow.largest, arrays[role]))
-        if not overflow.is_possible(call.problem, bounds):
+        if not overflow.is_possible(terms, bounds):
             return
     gpu = runtime.require() if any(map(is_device_array, arrays.values())) else None
     if gpu:

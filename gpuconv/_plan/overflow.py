@@ -51,8 +51,8 @@ def largest(array: Any) -> int:
     return max(int(array.max()), -int(array.min())) if array.size else 0
 
 
-@cached
-def _terms(problem: Problem) -> int:
+def terms(problem: Problem) -> int:
+    """No cell of the result sums more, even once its padding is folded."""
     if problem.adaptive:
         return most_met(windows_over_cells(problem))
     folded = (axis for axis in problem.axes if problem.transposed and axis.mode != "zeros")
@@ -60,13 +60,14 @@ def _terms(problem: Problem) -> int:
     return most_terms(problem) * prod(copies)
 
 
-def _largest_sum(problem: Problem, bounds: Bounds) -> int:
+def _largest_sum(count: int, bounds: Bounds) -> int:
     factors = (bound for role, bound in bounds.items() if role != "bias")
-    return _terms(problem) * prod(factors) + bounds.get("bias", 0)
+    return count * prod(factors) + bounds.get("bias", 0)
 
 
-def is_possible(problem: Problem, bounds: Bounds) -> bool:
-    return bool(bounds) and _largest_sum(problem, bounds) >= _LIMIT
+def is_possible(count: int, bounds: Bounds) -> bool:
+    """For sums of so many terms."""
+    return _largest_sum(count, bounds) >= _LIMIT
 
 
 def check(problem: Problem, operands: Operands[Any], bounds: Bounds, gpu: Runtime | None) -> None:
@@ -85,8 +86,8 @@ def check(problem: Problem, operands: Operands[Any], bounds: Bounds, gpu: Runtim
 
 def _judge(bounds: Bounds, evaluate: Evaluate, problem: Problem, operands: Operands[Any]) -> None:
     in_floats = problem.but(**{problem.result: FLOAT64})
-    rounding = (_terms(problem) + 4) * 2.0**-52
-    error = rounding * _largest_sum(problem, bounds)
+    rounding = (terms(problem) + 4) * 2.0**-52
+    error = rounding * _largest_sum(terms(problem), bounds)
     if error >= _LIMIT / 4:  # The largest cells may never meet.
         sizes = {role: abs(getattr(operands, role).astype(FLOAT64)) for role in bounds}
         absolute = in_floats.but(**dict.fromkeys(bounds, FLOAT64))

@@ -187,6 +187,17 @@ def test_only_a_weight_on_the_gpu_is_waited_for():
         assert gpu.synchronisations == 1
 
 
+def test_a_prepared_weight_is_checked_and_summed_once():
+    with simulated_gpu() as gpu:
+        x = gpu.cupy.asarray(np.float32([1, np.nan, 3]))
+        options = {"nan_policy": "omit", "algorithm": "direct"}
+        smooth = gpuconv.prepare(gpuconv.conv1d, x, gpu.cupy.ones(2, np.float32), **options)
+        waits, launches = gpu.synchronisations, len(gpu.launches)
+        y = smooth(x)
+        assert (gpu.synchronisations, len(gpu.launches)) == (waits, launches + 3)
+        assert_array_equal(y.get(), [2, 6])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "window"),

@@ -58,7 +58,7 @@ def first_largest(x: Array, spans: Sequence[Spans], block: Block, channels_last:
 @cached
 def _ends(spans: Spans, outputs: range) -> Array:
     """Where each span starts and stops within their hull."""
-    return np.array(spans.of(outputs)) - spans.hull(outputs).start
+    return np.asarray(np.subtract(spans.of(outputs), spans.hull(outputs).start))
 
 
 def _along(ufunc: np.ufunc, x: Array, axis: int, starts: Array, stops: Array) -> Array:
