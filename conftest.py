@@ -1,5 +1,10 @@
-"""Doctests import every module, but an adapter's dependency may be missing."""
+"""Doctests import every module, but an extra's dependency may be missing."""
 
 from importlib.util import find_spec
 
-collect_ignore_glob = [f"gpuconv/{name}" for name in ("torch", "dask") if not find_spec(name)]
+_NEEDS = {
+    "gpuconv/torch": "torch",
+    "gpuconv/dask": "dask",
+    "gpuconv/_cpu/algorithms/compiled": "numba",
+}
+collect_ignore = [folder for folder, package in _NEEDS.items() if not find_spec(package)]

@@ -95,6 +95,14 @@ def _cases() -> Iterator[Case]:
     yield "average pool", partial(gpuconv.avg_pool, x, **window)
     yield "average pool, dx", partial(gpuconv.avg_pool_grad, dy, x.shape, **window)
     yield "global pool", partial(gpuconv.max_pool, x, x.shape[2:])
+    yield "min pool, wrapped", partial(gpuconv.min_pool2d, x, 3, 1, 1, padding_mode="circular")
+    yield "adaptive average", partial(gpuconv.adaptive_avg_pool2d, x, 5, precision="reproducible")
+    yield "adaptive max, dx", partial(gpuconv.adaptive_max_pool_grad2d, dy, x, dy.shape[2:])
+    indices = gpuconv.max_pool2d(x, 3, 2, 1, return_indices=True, device="cpu")[1]
+    yield "unpool", partial(gpuconv.max_unpool2d, dy, indices, 3, 2, 1)
+    yield "unpool, dx", partial(gpuconv.max_unpool_grad2d, x, indices, 3, 2, 1)
+    holes: dict[str, Any] = {"nan_policy": "omit", "precision": "reproducible"}
+    yield "holes", partial(gpuconv.conv2d, np.where(image > 1, np.nan, image), abs(taps), **holes)
 
 
 def _fault(call: "partial[Any]", algorithm: str, expected: Array) -> str | None:

@@ -49,7 +49,8 @@ class Plan:
         best = max(self.choices[0].seconds, 1e-12)
         ratios = {name: f"{cheapest[name] / best:.1f}x" for name in self.candidates}
         ratios |= {name: "tuned or by name only" for name in UNPROVEN if name in ratios}
-        mode = "" if self.problem.pooling else self.problem.padding_mode
+        absent = self.problem.pooling and not self.problem.maps_padding
+        mode = "" if absent else self.problem.padding_mode
         rows = {
             "operation": f"{self.problem.kind}, precision={self.problem.precision!r}",
             "result": f"{self.shape} {self.dtype}",
