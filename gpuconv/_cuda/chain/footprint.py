@@ -1,13 +1,14 @@
 """The extreme over a footprint of any shape: ``footprint.cu``."""
 
-from itertools import product
+from collections.abc import Mapping
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuconv._core.algorithm import require
 from gpuconv._core.chain.arithmetic import Branch
-from gpuconv._core.dtypes import Array, is_whole
+from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.geometry import PaddingMode, ceil_div
 from gpuconv._core.passes import Footprint
 from gpuconv._cuda.model import Card
@@ -48,52 +49,66 @@ def sweep(card: Card, branch: Branch, x: Tensor, out: Tensor) -> Sweep:
 
     # Up to a quarter of a block's strips are halo.
     threads = 256 if heights.shape[2] * channels > 24 and sums.itemsize == 4 else 128
-    limits = _PIECE_ROWS, threads // 4 // channels + 1
-    tall, wide = (
-        ceil_div(n, ceil_div(n, most)) for n, most in zip(heights.shape[1:], limits, strict=True)
-    )
+    tall = _even_part(heights.shape[1], _PIECE_ROWS)
+    wide = _even_part(heights.shape[2], threads // 4 // channels + 1)
     corners = product(*map(range, (0, 0, 0), heights.shape, (1, tall, wide)))
-    cut = {(z, y, x): _runs(heights[z, y : y + tall, x : x + wide]) for z, y, x in corners}
-    pieces = {corner: runs for corner, runs in cut.items() if runs}
-    every = [run for runs in pieces.values() for run in runs]
-    lengths = _lengths({run.length for run in every})
-    counts = [sum(run.length == n for run in runs) for runs in pieces.values() for n in lengths]
+    pieces = {
+        (z - before[0], y - before[1], x - before[2]): runs
+        for z, y, x in corners
+        if (runs := _runs(heights[z, y : y + tall, x : x + wide]))
+    }
+    constants = {
+        "REDUCE": f"Reduce::{window.op}",
+        "ROUNDING": rounding(step),
+        "FLAT": window.flat,
+        **_tables(pieces, threads, channels, sums),
+    }
 
     rows = 1 if axes.thin else _ROWS
     column, words = rows + tall - 1, sums.itemsize // 4
     registers = _BASE_REGISTERS + (column + 2 * rows) * words
     useful = threads - (wide - 1) * channels
     tiling = Tiling(rows, threads, useful, registers, column * threads * sums.itemsize)
-    shared = (np.count_nonzero(counts) * column / rows + len(every)) * words
-    accesses = 1.5 * len(pieces) * column / rows + shared
+    # A piece is loaded once, shared once for each length, and looked up once for each run.
+    accesses = sum(
+        (1.5 + len({run.length for run in runs}) * words) * column / rows + len(runs) * words
+        for runs in pieces.values()
+    )
     nbytes = branch.source.dtype.itemsize + step.result.dtype.itemsize
+    clocks = strips.clocks(card, tiling, nbytes, accesses / 32)
 
-    placed = [
-        Piece(z - before[0], y - before[1], x - before[2], lengths.index(runs[-1].length) + 1)
-        for (z, y, x), runs in pieces.items()
-    ]
-    levels = {height: n for n, height in enumerate(sorted({run.height for run in every}))}
-    runs = [Run(run.y * threads + run.x * channels, levels[run.height]) for run in every]
-    tables = 16 * len(placed) + 4 * (len(counts) + len(runs)) + sums.itemsize * len(levels)
-    require(runs and tables <= _TABLE_BYTES)
-    constants = {
-        "REDUCE": f"Reduce::{window.op}",
-        "ROUNDING": rounding(step),
-        "FLAT": window.flat,
-        "LENGTHS": listed("int", lengths),
-        "PIECES": listed("Piece", placed),
-        "FIRSTS": listed("int", np.cumsum([0, *counts]).tolist()),
-        "RUNS": listed("Run", runs),
-        "HEIGHTS": listed("double", levels),
-    }
-    require(not is_whole(sums) or max(map(abs, levels)) < 2**53)
     unused: PaddingMode = "replicate"
     modes = tuple(window.mode if taps > 1 else unused for taps in heights.shape)
     with np.errstate(over="ignore"):
         cval = np.array([window.cval], sums)
     halos = Halo(), Halo(0, tall - 1), Halo(0, wide - 1)
-    clocks = strips.clocks(card, tiling, nbytes, accesses / 32)
     return Sweep("footprint", constants, cval, axes, halos, modes, tiling, clocks)
+
+
+def _even_part(cells: int, most: int) -> int:
+    return ceil_div(cells, ceil_div(cells, most))
+
+
+def _tables(
+    pieces: Mapping[tuple[int, int, int], list[_Run]], pitch: int, channels: int, sums: DType
+) -> dict[str, str]:
+    """The kernel's lists, from the runs of the piece at each offset."""
+    every = [run for runs in pieces.values() for run in runs]
+    lengths = _lengths({run.length for run in every})
+    counts = [sum(run.length == n for run in runs) for runs in pieces.values() for n in lengths]
+    heights = {height: n for n, height in enumerate(sorted({run.height for run in every}))}
+    nbytes = 16 * len(pieces) + 4 * (len(counts) + len(every)) + sums.itemsize * len(heights)
+    require(every and nbytes <= _TABLE_BYTES)
+    require(not is_whole(sums) or max(map(abs, heights)) < 2**53)
+    placed = (Piece(*at, lengths.index(runs[-1].length) + 1) for at, runs in pieces.items())
+    found = (Run(run.y * pitch + run.x * channels, heights[run.height]) for run in every)
+    return {
+        "LENGTHS": listed("int", lengths),
+        "PIECES": listed("Piece", placed),
+        "FIRSTS": listed("int", accumulate(counts, initial=0)),
+        "RUNS": listed("Run", found),
+        "HEIGHTS": listed("double", heights),
+    }
 
 
 def _dense(window: Footprint, axes: Axes) -> tuple[Array, list[int]]:

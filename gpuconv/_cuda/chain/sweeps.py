@@ -18,6 +18,7 @@ from .strips import Ending, Sweep
 from .vocabulary import Rounding, with_slack
 
 _RATIO_TAPS = 1 << 12
+"""A ratio of two sums gets the slack of a sum this long, as on the CPU."""
 
 _Route = tuple[tuple[Sweep, DType], ...]
 """The sweeps of one branch, each with the dtype of its result."""
