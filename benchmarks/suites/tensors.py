@@ -29,7 +29,8 @@ def with_gradient(name, shape, layer):
 
 
 def unpooled(functions, x):
-    return functions.max_unpool2d(*functions.max_pool2d(x, 2, return_indices=True), 2)
+    maxima, indices = functions.max_pool2d(x, 2, return_indices=True)
+    return functions.max_unpool2d(maxima, indices, 2, output_size=x.shape)
 
 
 def per_sample_gradients(torch, functions, x, weight):

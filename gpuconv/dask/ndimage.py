@@ -30,33 +30,7 @@ from ._graph import map_windows
 from ._halos import Block
 from ._operands import as_given, checked, refuse_destination
 
-__all__ = [
-    "black_tophat",
-    "convolve",
-    "convolve1d",
-    "correlate",
-    "correlate1d",
-    "gaussian_filter",
-    "gaussian_filter1d",
-    "gaussian_gradient_magnitude",
-    "gaussian_laplace",
-    "grey_closing",
-    "grey_dilation",
-    "grey_erosion",
-    "grey_opening",
-    "laplace",
-    "maximum_filter",
-    "maximum_filter1d",
-    "minimum_filter",
-    "minimum_filter1d",
-    "morphological_gradient",
-    "morphological_laplace",
-    "prewitt",
-    "sobel",
-    "uniform_filter",
-    "uniform_filter1d",
-    "white_tophat",
-]
+__all__ = ndimage.__all__
 
 P = ParamSpec("P")
 

@@ -89,7 +89,7 @@ def _body(function: Any) -> Function:
     """A function of PyTorch's without its first step, which hands the whole call to a mode.
 
     A mode is off while it handles a call, so it would miss the calls that the function makes.
-    From PyTorch 2.13, `torch.overrides.redispatch_function` does the same.
+    `torch.overrides.redispatch_function` does the same, but is newer than PyTorch 2.11.
     """
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = {**function.__globals__, **dict.fromkeys(checks, lambda *_: False)}
@@ -142,6 +142,16 @@ class _Passing(threading.local):
 _passing = _Passing()
 
 
+# In a compiled graph the call would come to the enclosing mode again, with no sign of `disabled`.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _leave_to_pytorch(func: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    _passing.to_pytorch = True
+    try:
+        return func(*args, **kwargs)
+    finally:
+        _passing.to_pytorch = False
+
+
 class _Mode(TorchFunctionMode, ContextDecorator):
     def __init__(self, precision: Precision | None, in_backward_pass: bool = False) -> None:
         super().__init__()
@@ -168,11 +178,7 @@ class _Mode(TorchFunctionMode, ContextDecorator):
         of_layer_left_out = self._in_backward_pass and _is_named(func, "backward")
         if self._precision is not None and not of_layer_left_out:
             return self._replace(func, args, kwargs)
-        _passing.to_pytorch = True
-        try:
-            return func(*args, **kwargs)
-        finally:
-            _passing.to_pytorch = False
+        return _leave_to_pytorch(func, args, kwargs)
 
     def _replace(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         key = getattr(func, "overloadpacket", func)

@@ -60,7 +60,6 @@ def calls(draw, name):
 
 
 def test_every_function_has_a_lazy_form_with_its_arguments():
-    assert lazy.ndimage.__all__ == ndimage.__all__
     for name in ndimage.__all__:
         function = getattr(lazy.ndimage, name)
         assert inspect.signature(function).parameters == parameters(name)

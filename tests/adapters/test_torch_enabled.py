@@ -1,5 +1,6 @@
 """`gpuconv.torch.enabled`: unedited models, whose every convolution and pooling must be ours."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -172,7 +173,6 @@ def test_a_model_compiles_with_our_operators(order):
     torch.compiler.reset()
     model, inputs, seen = small_model(), tensors([(2, 2, 9, 8)]), []
     model.append(nn.LPPool2d(2, 1))
-    model[0].forward = ours.disabled()(model[0].forward)
     mode = ours.enabled()
 
     def backend(graph, _):
@@ -187,10 +187,10 @@ def test_a_model_compiles_with_our_operators(order):
     for compiler in (backend, "aot_eager"):
         function = model if order == "compiled within" else within
         compiled = torch.compile(function, fullgraph=True, backend=compiler)
-        with mode if order == "compiled within" else ours.disabled():
+        with mode if order == "compiled within" else nullcontext():
             actual = with_gradients(compiled, inputs)
         torch.testing.assert_close(actual, expected)
-    assert sum(name.startswith("gpuconv.") for name in seen) == 4
+    assert sum(name.startswith("gpuconv.") for name in seen) == 5
 
 
 @pytest.mark.slow
@@ -203,7 +203,7 @@ def test_a_compiled_model_follows_the_block_that_it_is_called_in():
         return lambda *inputs: ran.append(words[-1:]) or graph(*inputs)
 
     compiled = torch.compile(lambda x: F.avg_pool1d(x, 2), fullgraph=True, backend=backend)
-    for mode in (ours.enabled(), ours.enabled("fast"), ours.disabled(), ours.enabled()):
+    for mode in (ours.enabled(), ours.enabled("fast"), nullcontext(), ours.enabled()):
         with mode:
             compiled(torch.ones(1, 4))
     assert ran == [["full"], ["fast"], [], ["full"]]
@@ -213,3 +213,20 @@ def test_fx_traces_an_unedited_model_with_our_functions():
     with ours.enabled():
         traced = torch.fx.symbolic_trace(lambda x, w: F.max_pool1d(F.conv1d(x, w), 2))
     assert {ours.conv1d, ours.max_pool1d} <= {node.target for node in traced.graph.nodes}
+
+
+@pytest.mark.slow
+def test_a_layer_left_out_of_a_compiled_model_stays_pytorchs():
+    torch.compiler.reset()
+    model, inputs = small_model(), tensors([(2, 2, 9, 8)])
+    expected = with_gradients(model, inputs)
+    model[0].forward = ours.disabled()(model[0].forward)
+    compiled = torch.compile(model, backend="aot_eager")
+    with ours.enabled():
+        compiled(*inputs)
+        with torch.profiler.profile() as profile:
+            actual = with_gradients(compiled, inputs)
+    ran = {event.name for event in profile.events()}
+    assert {"aten::_convolution", "gpuconv::conv_transpose"} <= ran
+    assert not {"gpuconv::conv_grad_input", "aten::avg_pool2d"} & ran
+    torch.testing.assert_close(actual, expected)
