@@ -32,7 +32,7 @@ _holders: WeakValueDictionary[int, Constants] = WeakValueDictionary()
 def _memory(array: Any) -> object:
     """What an array and all its views have in common."""
     if isinstance(array, np.ndarray):
-        return array if array.base is None else array.base
+        return array.base if isinstance(array.base, np.ndarray) else array
     return getattr(array, "data", array).mem  # A CuPy array, or a bare pointer.
 
 

@@ -147,6 +147,7 @@ def test_refusals():
 def test_the_cpu_transforms_the_weights_once_and_lets_go_of_them(function, dtype, algorithm):
     x, weight = whole(2, 4, 20, 20, dtype=dtype), whole(4, 4, 3, 3, dtype=dtype)
     operator = prepare(function, x, weight, precision="fast", algorithm=algorithm, device="cpu")
+    operator = pickle.loads(pickle.dumps(operator)) if function is gc.conv else operator
     first, kept = operator(x), dict(operator._constants.results)
     with ThreadPoolExecutor(3) as pool:
         assert all(np.array_equal(y, first) for y in pool.map(operator, [x] * 6))
