@@ -7,6 +7,7 @@ from gpuconv._core.call import Call, Planes, Settings, Spec
 from gpuconv._core.dtypes import result_dtype
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Kind, Pairs, Shape
+from gpuconv._plan.guards import vetted
 
 from . import arguments, describe
 from .adaptive import OutputSize, adaptive_problem
@@ -173,6 +174,12 @@ def _max_unpool_grad(
     return Invocation(_describe_unpool_grad, names, arrays, options, common)
 
 
+def _max_unpool_grad_unchecked(rank: None, *args: Any, **kwargs: Any) -> Invocation:
+    """`max_unpool_grad`, for indices that the forward call has checked, so that nothing waits."""
+    invocation = _max_unpool_grad(rank, *args, **kwargs)
+    return invocation._replace(describe=vetted(invocation.describe))
+
+
 def _max_pool_grad_from_indices(
     rank: None,
     grad_output: Any,
@@ -209,5 +216,6 @@ max_unpool, max_unpool1d, max_unpool2d, max_unpool3d = operations(_max_unpool, N
 max_unpool_grad, max_unpool_grad1d, max_unpool_grad2d, max_unpool_grad3d = operations(
     _max_unpool_grad, None, 1, 2, 3
 )
+[max_unpool_grad_unchecked] = operations(_max_unpool_grad_unchecked, None)
 [max_pool_grad_from_indices] = operations(_max_pool_grad_from_indices, None)
 [adaptive_max_pool_grad_from_indices] = operations(_adaptive_max_pool_grad_from_indices, None)

@@ -104,7 +104,7 @@ class Call:
     rescales: bool = False
     """Whether the caller asked for sums to be rescaled by their weights, which must allow it."""
     vetted: bool = False
-    """Whether the arrays' values were checked already, before they were moved to this device."""
+    """Whether the arrays' values were checked already, as before a move to another device."""
 
     def __post_init__(self) -> None:
         if prod(self.shape) >= MAX_CELLS:

@@ -31,7 +31,7 @@ Check = Callable[[Call, dict[str, Any]], None]
 
 @cache
 def vetted(describe: Callable[..., Call]) -> Callable[..., Call]:
-    """For making a call again, on copies of arrays that have passed their checks."""
+    """For a call on arrays, or copies of arrays, that have passed their checks already."""
     return lambda *args: replace(describe(*args), vetted=True)
 
 

@@ -90,6 +90,12 @@ def test_windows_taken_in_pieces(case, monkeypatch):
     gpuconv._api.dispatch.forget()
 
 
+@pytest.fixture(scope="module")
+def convolution():
+    """Imported outside the simulator: astropy wakes lazy modules that need the real CuPy."""
+    return pytest.importorskip("astropy.convolution")
+
+
 def sky():
     """An offset far above the signal, which any noise in the rescaling would show."""
     rng = np.random.default_rng(0)
@@ -101,9 +107,8 @@ def sky():
 @on(NUMPY, SLOW_SIMULATOR, SLOW_GPU)
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.filterwarnings("ignore:nan_treatment")
-def test_astropy_interpolates_alike(device, precision):
+def test_astropy_interpolates_alike(convolution, device, precision):
     """At the rim of the hole, only a billionth of the Gaussian's weight is left."""
-    convolution = pytest.importorskip("astropy.convolution")
     image, kernel = sky(), 3 * convolution.Gaussian2DKernel(1, x_size=11, y_size=11).array
     arrays = image.astype(np.float32), kernel.astype(np.float32)
     for boundary, mode in (("fill", "zeros"), ("extend", "replicate"), ("wrap", "circular")):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import gpuconv
-from gpuconv._api.indexed import max_pool_grad_from_indices
+from gpuconv._api.indexed import max_pool_grad_from_indices, max_unpool_grad_unchecked
 from gpuconv._cpu.algorithms import adaptive
 from tests.simulator import simulated_gpu
 from tests.support import reference
@@ -119,9 +119,11 @@ def test_a_captured_graph_ignores_a_stray_index(device, xp):
 def test_indices_that_are_trusted_or_on_the_host_need_no_wait():
     with simulated_gpu() as gpu:
         y, indices = gpu.cupy.ones((2, 2), np.float32), np.array([[0, 3], [8, 15]])
-        gpuconv.max_unpool2d(y, indices, 2)
+        x = gpuconv.max_unpool2d(y, indices, 2)
+        back = max_unpool_grad_unchecked(x, gpu.cupy.asarray(indices), (2, 2))
         max_pool_grad_from_indices(y, gpu.cupy.asarray(indices), (4, 4), (2, 2))
         assert gpu.synchronisations == 0
+        assert_array_equal(back.get(), np.ones((2, 2)))
 
 
 Y, INDICES = np.ones((3, 2)), np.array([[0, 2]] * 3)

@@ -68,6 +68,16 @@ def omit(name, algorithm="direct"):
 UNPOOL = partial(unpooling.check_unpooling, unpooling.OVERLAPPING, "cuda")
 WRONG = "cells are wrong"
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [pool("max_pool_grad-down"), omit("conv-same"), UNPOOL])
+def test_64_bit_indices(check, monkeypatch):
+    monkeypatch.setattr("gpuconv._cuda.runtime.program._NARROW", 0)
+    with simulated_gpu() as gpu:
+        check()
+        assert {launch.kernel["Index"] for launch in gpu.launches} == {np.dtype(np.int64)}
+
+
 # fmt: off
 FAULTS = {
     "a_span_holds_its_end": (
