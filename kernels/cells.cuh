@@ -104,13 +104,14 @@ __device__ T largest() {
 // The cast into `out`. Into integers, ties round to even, values saturate and NaN becomes 0.
 template <class To, class From>
 __device__ To saturate(From value) {
-  if constexpr (is_float<To>) {
+  if constexpr (is_float<To> || same<To, From>) {
     return convert<To>(value);
   } else if constexpr (is_float<From>) {
-    const double whole = rint(convert<double>(value));
+    using Exact = Either<same<From, double> || (sizeof(To) > 2), double, float>;  // for both limits
+    const Exact whole = rint(convert<Exact>(value));
     if (whole != whole) return To(0);
-    if (whole <= double(lowest<To>())) return lowest<To>();
-    return whole >= double(highest<To>()) ? highest<To>() : To(whole);
+    if (whole <= Exact(lowest<To>())) return lowest<To>();
+    return whole >= Exact(highest<To>()) ? highest<To>() : To(whole);
   } else {
     if (!same<From, uint64_t> && int64_t(value) < 0) {
       return int64_t(value) < int64_t(lowest<To>()) ? lowest<To>() : To(value);
@@ -140,6 +141,21 @@ __device__ Vector<T, N> load_cells(const T* from) {
   return all;
 }
 
+// N cells if they are `real`, or else N times `absent`. They stay packed in words until after the
+// choice, so that nothing waits for the load before their first use.
+template <int N, class T>
+__device__ Vector<T, N> load_cells_if(bool real, const T* from, T absent) {
+  constexpr int BYTES = N * sizeof(T);
+  using Word = Either<BYTES % 4 == 0, uint32_t, Either<BYTES == 2, uint16_t, uint8_t>>;
+  using Words = Either<N == 1 || sizeof(T) >= 4, Vector<T, N>, Vector<Word, BYTES / sizeof(Word)>>;
+  Vector<T, N> cells;
+#pragma unroll
+  for (int i = 0; i < N; ++i) cells[i] = absent;
+  Words words = __builtin_bit_cast(Words, cells);
+  if (real) words = load_vector<Words>(from);
+  return __builtin_bit_cast(decltype(cells), words);
+}
+
 // Stores `cell(0)` to `cell(N - 1)`.
 template <int N, class T, class Cell>
 __device__ void store_cells(T* to, Cell cell) {
@@ -153,12 +169,16 @@ __device__ void store_cells(T* to, Cell cell) {
   }
 }
 
+// Whether the hardware can copy N cells to shared memory in the background.
+template <int N, class T>
+constexpr bool in_background = __CUDA_ARCH__ >= 800 && N * sizeof(T) >= 4;
+
 // Starts copying N cells to shared memory or, unless `real`, zeros. `from` is valid either way.
 // Where the hardware cannot do that in the background, it is done at once.
 template <int N, class T>
 __device__ void stage_cells(T* to, const T* from, bool real) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (N * sizeof(T) >= 4) return copy_async<N * sizeof(T)>(to, from, real);
+  if constexpr (in_background<N, T>) return copy_async<N * sizeof(T)>(to, from, real);
 #endif
   store_vector(to, real ? load_cells<N>(from) : Vector<T, N>{});
 }

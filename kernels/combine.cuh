@@ -1,4 +1,4 @@
-// What each operation does with the cells of a window. pool.cu and tile.cu share it.
+// What each operation does with the cells of a window. pool.cu, strip.cu and tile.cu share it.
 //
 //   convolve  sums cell * weight
 //   max       keeps the first largest cell, or with MINIMUM the smallest; `argmax` also keeps its
@@ -20,6 +20,11 @@ using Operand = Either<OP == Op::route, Tagged, Sum>;
 using State = Either<OP == Op::argmax, Tagged, Sum>;
 
 constexpr TapNumber NO_TAP = -1;
+
+__device__ inline Sum value_of(Sum sum) { return sum; }
+__device__ inline Sum value_of(Tagged tagged) { return tagged.value; }
+__device__ inline TapNumber tap_of(Sum) { return NO_TAP; }
+__device__ inline TapNumber tap_of(Tagged tagged) { return tagged.tap; }
 
 // The cell that changes no result, which stands in where the source has none.
 __device__ inline Source neutral() {
@@ -55,6 +60,28 @@ __device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
   }
 }
 
+// A row of a window on its own starts as its first cell.
+template <class O, class S = State>
+__device__ S only_cell(O cell) {
+  if constexpr (OP == Op::argmax) {
+    return S{cell, 0};
+  } else {
+    return value_of(cell);
+  }
+}
+
+// Takes in a whole row of the window, which has `before` taps before it.
+template <class S>
+__device__ void combine_row(S& state, S row, TapNumber before) {
+  if constexpr (OP == Op::argmax) {
+    combine(state, row.value, 0, before + row.tap);
+  } else if constexpr (OP == Op::max) {
+    state = before == 0 || beats(row, state) ? row : state;
+  } else {
+    state += row;
+  }
+}
+
 // What pooling needs to know besides its window.
 struct Pooling {
   Index divisor;      // if it is 0, count the taps from `low` up to `high`
@@ -62,15 +89,16 @@ struct Pooling {
   Point index_steps;  // the row-major strides of a plane of the input
   Strides winner_strides;
 
+  __device__ Index count(const Window& window, int a, Index at) const {
+    return window.axes[a].taps_before(at, high[a]) - window.axes[a].taps_before(at, low[a]);
+  }
+
   __device__ Sum divisor_of(const Window& window, const Point& at) const {
     if (divisor) return Sum(divisor);
-    Index count = 1;
+    Index cells = 1;
 #pragma unroll
-    for (int a = 0; a < RANK; ++a) {
-      const Axis& axis = window.axes[a];
-      count *= axis.taps_before(at[a], high[a]) - axis.taps_before(at[a], low[a]);
-    }
-    return Sum(count);
+    for (int a = 0; a < RANK; ++a) cells *= count(window, a, at[a]);
+    return Sum(cells);
   }
 
   // The source cell `cell`, which holds `value`. The gradients look up more about its window.
@@ -86,19 +114,14 @@ struct Pooling {
     }
   }
 
-  template <class S>
-  __device__ Result result(const Window& window, S state, const Point& at) const {
-    if constexpr (OP == Op::argmax) {
-      return convert<Result>(state.value);
-    } else if constexpr (OP == Op::mean) {
-      return convert<Result>(state / divisor_of(window, at));
-    } else {
-      return convert<Result>(state);
-    }
+  __device__ Result result(const Window& window, State state, const Point& at) const {
+    const Sum value = value_of(state);
+    return convert<Result>(OP == Op::mean ? value / divisor_of(window, at) : value);
   }
 
   // The winning tap's number, for a gradient, or else the flat index of its cell.
-  __device__ Winner winner(const Window& window, TapNumber tap, const Point& at) const {
+  __device__ Winner winner(const Window& window, State state, const Point& at) const {
+    TapNumber tap = tap_of(state);
     if (tap == NO_TAP) {  // Nothing beat the neutral value, so the first real cell wins.
       Point first;
 #pragma unroll

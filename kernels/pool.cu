@@ -41,16 +41,6 @@ __device__ void merge(S& mine, S theirs) {
   }
 }
 
-// With Op::argmax, `result` or `winners` may be null.
-template <class S>
-__device__ void write(S state, const Cell& cell, Result* result, Winner* winners, const Params& p) {
-  if (result) result[p.result_strides(cell)] = p.pooling.result(p.window, state, cell.point);
-  if constexpr (OP == Op::argmax) {
-    if (!winners) return;
-    winners[p.pooling.winner_strides(cell)] = p.pooling.winner(p.window, state.tap, cell.point);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     pool_kernel(const int* flag, const Source* __restrict__ source, Result* __restrict__ result,
                 Winner* __restrict__ winners, const __grid_constant__ Params p) {
@@ -76,5 +66,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if constexpr (TEAM > 1) {
     merge_team<SPACING, TEAM>(state, shared_memory<Shared>().scratch, merge<State>);
   }
-  if (real && member == 0) write(state[0], cell, result, winners, p);
+  if (!real || member > 0) return;
+  // With Op::argmax, `result` or `winners` may be null.
+  if (result) result[p.result_strides(cell)] = p.pooling.result(p.window, state[0], cell.point);
+  if (OP == Op::argmax && winners) {
+    winners[p.pooling.winner_strides(cell)] = p.pooling.winner(p.window, state[0], cell.point);
+  }
 }

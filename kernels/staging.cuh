@@ -6,9 +6,7 @@
 // staggers the phases and the planes so that neither reading nor copying has bank conflicts.
 // Channels-last arrays keep their planes side by side instead, with words of one cell.
 #pragma once
-#include "window.cuh"
-
-constexpr int Y_AXIS = RANK - 2, X_AXIS = RANK - 1;
+#include "slide.cuh"
 
 template <Layout L>
 __device__ int place(unsigned plane, unsigned channel, unsigned y, unsigned x) {
@@ -24,48 +22,93 @@ __device__ inline int peel(unsigned& thread, unsigned count) {
   return digit;
 }
 
-// Visits the first cell of each copy in a box. A thread keeps its place in a small grid that steps
-// across the box. `column(Box)` works out what a column of copies shares, with y = 0, and returns
-// the function of y that does each.
+// Deals a box's copies to the threads. Each keeps its place in a small grid that steps across it.
+template <Layout L>
+struct Copier {
+  static constexpr Box STEP{L.spread.plane * L.copy.plane, L.spread.channel, L.spread.y,
+                            L.spread.x * L.copy.x};
+  static constexpr Box TRIPS{ceil_div(L.extent.plane, STEP.plane),
+                             ceil_div(L.extent.channel, STEP.channel), ceil_div(L.extent.y, STEP.y),
+                             ceil_div(L.extent.x, STEP.x)};
+  static constexpr int COLUMNS = TRIPS.x * TRIPS.plane * TRIPS.channel;
+  static constexpr int COPIERS = L.spread.plane * L.spread.channel * L.spread.y * L.spread.x;
+  Box first;
+
+  __device__ Copier() {
+    unsigned thread = threadIdx.x;
+    if (L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
+    if (L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
+    first.x = peel(thread, L.spread.x) * L.copy.x;
+    first.y = peel(thread, L.spread.y);
+    if (!L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
+    if (!L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
+  }
+
+  __device__ static bool is_idle() { return COPIERS < THREADS && threadIdx.x >= COPIERS; }
+
+  // The top of this thread's `n`-th column of copies, and their rows.
+  __device__ Box column(unsigned n) const {
+    const int channel = peel(n, TRIPS.channel), plane = peel(n, TRIPS.plane);
+    return {first.plane + plane * STEP.plane, first.channel + channel * STEP.channel, 0,
+            first.x + int(n) * STEP.x};
+  }
+  __device__ int row(int n) const { return first.y + n * STEP.y; }
+
+  __device__ static bool has(const Box& top, int y) {
+    const auto inside = [](int at, int step, int extent) {
+      return extent % step == 0 || at < extent;
+    };
+    return inside(top.plane, STEP.plane, L.extent.plane) &&
+           inside(top.channel, STEP.channel, L.extent.channel) &&
+           inside(top.x, STEP.x, L.extent.x) && inside(y, STEP.y, L.extent.y);
+  }
+};
+
+// Visits the first cell of each copy in a box. `column(Box)` works out what a column of copies
+// shares, and returns the function of y that does each. About 32 copies are unrolled.
 template <Layout L, class Column>
 __device__ void walk(Column column) {
-  constexpr int COPIERS = L.spread.plane * L.spread.channel * L.spread.y * L.spread.x;
-  if (COPIERS < THREADS && threadIdx.x >= COPIERS) return;
-  unsigned thread = threadIdx.x;
-  Box first;
-  if (L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
-  if (L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
-  first.x = peel(thread, L.spread.x) * L.copy.x;
-  first.y = peel(thread, L.spread.y);
-  if (!L.channels_adjacent) first.channel = peel(thread, L.spread.channel);
-  if (!L.planes_adjacent) first.plane = peel(thread, L.spread.plane) * L.copy.plane;
-
-  constexpr Box STEP{L.spread.plane * L.copy.plane, L.spread.channel, L.spread.y,
-                     L.spread.x * L.copy.x};
-  // About 16 copies are unrolled, to keep as many loads in flight.
-  constexpr int ROWS = smaller(16, ceil_div(L.extent.y, STEP.y));
-  constexpr int CHANNELS = smaller(16 / ROWS, ceil_div(L.extent.channel, STEP.channel));
-  constexpr int PLANES = smaller(16 / ROWS / CHANNELS, ceil_div(L.extent.plane, STEP.plane));
-  constexpr int COLUMNS = 16 / ROWS / CHANNELS / PLANES;
-  const auto inside = [](int at, int step, int extent) {
-    return extent % step == 0 || at < extent;
-  };
+  using Grid = Copier<L>;
+  if (Grid::is_idle()) return;
+  const Grid copier;
+  constexpr int ROWS = smaller(32, Grid::TRIPS.y), COLUMNS = 32 / ROWS;
 #pragma unroll COLUMNS
-  for (int x = 0; x < L.extent.x; x += STEP.x) {
-#pragma unroll PLANES
-    for (int plane = 0; plane < L.extent.plane; plane += STEP.plane) {
-#pragma unroll CHANNELS
-      for (int channel = 0; channel < L.extent.channel; channel += STEP.channel) {
-        const Box at{first.plane + plane, first.channel + channel, 0, first.x + x};
-        const bool in_box = inside(at.plane, STEP.plane, L.extent.plane) &&
-                            inside(at.channel, STEP.channel, L.extent.channel) &&
-                            inside(at.x, STEP.x, L.extent.x);
-        const auto visit = column(at);
+  for (int n = 0; n < Grid::COLUMNS; ++n) {
+    const Box top = copier.column(n);
+    const auto visit = column(top);
 #pragma unroll ROWS
-        for (int y = 0; y < L.extent.y; y += STEP.y) {
-          if (in_box && inside(first.y + y, STEP.y, L.extent.y)) visit(first.y + y);
-        }
-      }
+    for (int row = 0; row < Grid::TRIPS.y; ++row) {
+      if (copier.has(top, copier.row(row))) visit(copier.row(row));
+    }
+  }
+}
+
+// The same for copies that pass through registers. `load(y)`, which `column(Box)` returns, fetches
+// one and `store(Box, y, fetched)` puts it away. A batch of loads waits for memory together.
+template <Layout L, class Column, class Store>
+__device__ void walk_in_batches(Column column, Store store) {
+  using Grid = Copier<L>;
+  using Fetched = decltype(column(Box{})(0));
+  if (Grid::is_idle()) return;
+  const Grid copier;
+  constexpr int MOST = 32 / ceil_div(sizeof(Fetched), 4), ALL_ROWS = Grid::TRIPS.y;
+  constexpr int ROWS = ceil_div(ALL_ROWS, ceil_div(ALL_ROWS, MOST));
+  constexpr int COLUMNS = ceil_div(Grid::COLUMNS, ceil_div(Grid::COLUMNS, MOST / ROWS));
+#pragma unroll 1
+  for (int first = 0; first < Grid::COLUMNS; first += COLUMNS) {
+#pragma unroll 1
+    for (int first_row = 0; first_row < ALL_ROWS; first_row += ROWS) {
+      Fetched batch[COLUMNS][ROWS];
+      unrolled<COLUMNS>([&](int n) {
+        const auto load = column(copier.column(first + n));
+        unrolled<ROWS>([&](int row) { batch[n][row] = load(copier.row(first_row + row)); });
+      });
+      unrolled<COLUMNS * ROWS>([&](int i) {
+        const int n = first + i / ROWS, row = first_row + i % ROWS;
+        const Box top = copier.column(n);
+        const bool wanted = n < Grid::COLUMNS && row < ALL_ROWS && copier.has(top, copier.row(row));
+        if (wanted) store(top, copier.row(row), batch[i / ROWS][i % ROWS]);
+      });
     }
   }
 }
@@ -79,10 +122,13 @@ __device__ int place(const Box& at) {
 struct Span {
   Index origin, size, stride, end = size;
 
-  // Every mode but zeros gives each position a cell.
+  // Whether all of the padding is narrower than the array, as `cell` needs.
+  __device__ bool is_near(Mode mode) const {
+    return mode == Mode::zeros || (origin > -size && end < 2 * size);
+  }
   template <Mode MODE>
   __device__ Index cell(int at) const {
-    return MODE == Mode::zeros ? origin + at : source_cell(min(origin + at, end), size, MODE);
+    return MODE == Mode::zeros ? origin + at : near_cell(origin + at, size, MODE);
   }
   template <Mode MODE = Mode::zeros>
   __device__ bool has(int at) const {
@@ -100,42 +146,101 @@ struct Plane {
 // or the padding mode's cells and then a value that never wins.
 enum class Outside { zeros, padding, lowest, largest };
 
+// Copies the columns before `left`, and those from `right` up to `stop`, one cell at a time.
+template <Layout L, Mode Y_MODE, Mode X_MODE, class To, class From, class Locate>
+__device__ void stage_columns(To* tile, const From* array, Span rows, Span columns, Locate plane,
+                              From absent, int left, int right, int stop) {
+  constexpr int LINES = L.extent.plane * L.extent.channel * L.extent.y;
+  const unsigned width = left + stop - right;
+#pragma unroll 1
+  for (unsigned n = threadIdx.x; n < width * LINES; n += THREADS) {
+    unsigned rest = n;
+    const int x = peel(rest, width), y = peel(rest, L.extent.y);
+    const int channel = peel(rest, L.extent.channel);
+    const Box at{int(rest), channel, y, x < left ? x : x - left + right};
+    const Plane start = plane(at);
+    const bool real = start.real && rows.has<Y_MODE>(y) && columns.has<X_MODE>(at.x);
+    if (!real) {
+      tile[place<L>(at)] = convert<To>(absent);
+      continue;
+    }
+    const From* from = array + start.offset +
+                       source_cell(rows.origin + y, rows.size, Y_MODE) * rows.stride +
+                       source_cell(columns.origin + at.x, columns.size, X_MODE) * columns.stride;
+    if constexpr (same<To, From>) {
+      stage_cells<1>(tile + place<L>(at), from, true);
+    } else {
+      tile[place<L>(at)] = convert<To>(*from);
+    }
+  }
+}
+
 // Starts copying a box into `tile`, converting if the types differ. `plane(Box)` gives a `Plane`.
 // The padding mode is applied here, once, so that the loops that read the tile need not know it.
 template <Layout L, Outside OUTSIDE, class To, class From, class Locate>
 __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, Locate plane) {
   constexpr int COPY = L.copy.plane * L.copy.x;
-  constexpr Mode Y_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 2);
-  constexpr Mode X_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(RANK - 1);
+  constexpr Mode Y_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(Y_AXIS);
+  constexpr Mode X_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(X_AXIS);
   constexpr bool ZEROS = OUTSIDE == Outside::zeros || OUTSIDE == Outside::padding;
+  constexpr bool BATCHED = !same<To, From> || !in_background<COPY, From>;
+  // A copy is wholly inside the array or wholly outside: its width divides the array's. Outside,
+  // a padding mode scatters its cells, so those are fetched one by one afterwards.
+  constexpr bool SCATTERS = X_MODE != Mode::zeros && L.copy.x > 1;
   const From absent = ZEROS                        ? From{}
                       : OUTSIDE == Outside::lowest ? lowest<From>()
                                                    : largest<From>();
-  walk<L>([&](const Box& at) {
-    const Plane start = plane(at);
-    const Index x = columns.cell<X_MODE>(at.x), top = settled(start.offset + x * columns.stride);
-    const bool in_array = start.real && columns.has<X_MODE>(at.x);
-    // A copy is wholly inside the array or wholly outside: its width divides the array's.
-    const bool scattered = X_MODE != Mode::zeros && L.copy.x > 1 && !columns.has(at.x);
-    return [=, first = tile + place<L>(at)](int row) {
-      const Index y = rows.cell<Y_MODE>(row), offset = top + y * rows.stride;
-      const bool real = in_array && rows.has<Y_MODE>(row);
-      const From* from = address_if(real, array, offset);
-      To* to = first + row * L.row_pitch;
-      if (scattered && real) {
-#pragma unroll 1
-        for (int i = 0; i < COPY; ++i)
-          to[i] = convert<To>(from[columns.cell<X_MODE>(at.x + i) - x]);
-      } else if (!ZEROS && !real) {
-        store_cells<COPY>(to, [&](int) { return convert<To>(absent); });
-      } else if constexpr (same<To, From>) {
-        stage_cells<COPY>(to, from, real);
-      } else {
-        const auto cells = real ? load_cells<COPY>(from) : Vector<From, COPY>{};
-        store_cells<COPY>(to, [&](int i) { return convert<To>(cells[i]); });
-      }
+
+  const auto is_scattered = [&](int x) {
+    return SCATTERS && columns.has<X_MODE>(x) && !columns.has(x);
+  };
+  const auto column = [&](const Box& top) {
+    const Plane start = plane(top);
+    const Index x = SCATTERS ? columns.origin + top.x : columns.cell<X_MODE>(top.x);
+    const bool in_array =
+        start.real && (SCATTERS ? columns.has(top.x) : columns.has<X_MODE>(top.x));
+    return [=, offset = settled(start.offset + x * columns.stride)](int y) {
+      return Plane{offset + rows.cell<Y_MODE>(y) * rows.stride, in_array && rows.has<Y_MODE>(y)};
     };
-  });
+  };
+  const bool near = rows.is_near(Y_MODE) && columns.is_near(X_MODE);
+  if constexpr (BATCHED) {
+    const auto load = [&](const Box& top) {
+      return [&, find = column(top)](int y) {
+        const auto [offset, real] = find(y);
+        return load_cells_if<COPY>(real, array + settled(offset), absent);
+      };
+    };
+    const auto store = [&](const Box& top, int y, const Vector<From, COPY>& cells) {
+      if (is_scattered(top.x)) return;
+      store_cells<COPY>(tile + place<L>(top) + y * L.row_pitch,
+                        [&](int i) { return convert<To>(cells[i]); });
+    };
+    if (near) walk_in_batches<L>(load, store);
+  } else if (near) {
+    walk<L>([&](const Box& top) {
+      return [&, top, find = column(top), first = tile + place<L>(top)](int y) {
+        const auto [offset, real] = find(y);
+        if (is_scattered(top.x)) return;
+        if (ZEROS || real) {
+          stage_cells<COPY>(first + y * L.row_pitch, address_if(real, array, offset), real);
+        } else {
+          store_cells<COPY>(first + y * L.row_pitch, [&](int) { return absent; });
+        }
+      };
+    });
+  }
+
+  if constexpr (X_MODE != Mode::zeros || Y_MODE != Mode::zeros) {
+    const auto copy_from = [&](Index position) {  // The first copy from there on.
+      const int x = min(max(position - columns.origin, Index(0)), Index(L.extent.x));
+      return ceil_div(x, L.copy.x) * L.copy.x;
+    };
+    const int stop = near ? SCATTERS * copy_from(columns.end) : L.extent.x;
+    const int left = near ? min(copy_from(0), stop) : stop;
+    const int right = near ? min(copy_from(columns.size), stop) : stop;
+    stage_columns<L, Y_MODE, X_MODE>(tile, array, rows, columns, plane, absent, left, right, stop);
+  }
 }
 
 // Makes everything that the block has staged visible to all its threads.
@@ -143,25 +248,6 @@ __device__ inline void finish_staging() {
   commit_stage();
   await_stages<0>();
   __syncthreads();
-}
-
-// The cells that a thread's outputs read under TAPS taps, and the cells between threads.
-constexpr int window_cells(Slide s, int taps) {
-  return ((s.outputs - 1) * s.stride + (taps - 1) * s.dilation + s.shift) / s.up + 1;
-}
-constexpr int thread_step(Slide s) { return s.outputs * s.stride / s.up; }
-
-// The cell that an output reads with a tap that lands.
-constexpr int cell_under(Slide s, int output, int tap) {
-  return (output * s.stride + tap * s.dilation + s.shift) / s.up;
-}
-
-// The tap with which an output reads a cell, or -1.
-constexpr int tap_over(Slide s, int output, int cell) {
-  const int distance = cell * s.up - output * s.stride - s.shift;
-  return distance < 0 || distance % s.dilation || distance / s.dilation >= s.taps
-             ? -1
-             : distance / s.dilation;
 }
 
 // N cells of a row in registers. Those that nothing uses are never loaded.

@@ -39,6 +39,7 @@ struct Params {
   Point extents;              // of the result
   Index rounds;               // of staging, for each channel
   Divisor tap_blocks;
+  Index wide_stores;     // whether the result is aligned for RESULT's copies
   Index lead_y, lead_x;  // how far the first tile's halo starts before the source does
 };
 static_assert(MATCHES_PYTHON(Params{}));
@@ -220,52 +221,43 @@ struct Patch {
   }
 };
 
-// With RUN_COPY, the block owns whole small planes, which are one run of the result's memory. They
-// are staged just so, and leave in wide stores however odd their rows are.
-__device__ inline int result_place(const Params& p, const Box& at) {
-  if (!RUN_COPY) return place<RESULT>(at);
-  return ((at.plane * p.filters + at.channel) * p.extents[Y_AXIS] + at.y) * p.extents[X_AXIS] +
-         at.x;
+// Copies the block's results from shared memory to their array.
+template <Layout L, class T>
+__device__ void send(T* array, const Strides& strides, const T* staged, const Params& p,
+                     const Tile& tile) {
+  constexpr int COPY = L.copy.plane * L.copy.x;
+  walk<L>([&](const Box& at) {
+    const Index rows = tile.in_result(p, at) ? p.extents[Y_AXIS] - tile.corner[Y_AXIS] : 0;
+    return [&, at, rows, top = settled(strides(tile.result_cell(p, at)))](int y) {
+      if (y >= rows) return;
+      const auto cells = load_cells<COPY>(staged + place<L>(at) + y * L.row_pitch);
+      store_cells<COPY>(array + (top + y * strides.spatial[Y_AXIS]),
+                        [&](int i) { return cells[i]; });
+    };
+  });
 }
 
 // Sends `value(state, at)` for each cell through shared memory, which makes the stores coalesce.
-// `mend()` may change them there.
-template <class T, class Value, class Mend>
+// `repair()` may change them there.
+template <class T, class Value, class Repair>
 __device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, const Box& corner,
-                     const Params& p, const Tile& tile, Value value, Mend mend) {
-  constexpr int WORD = RUN_COPY ? 1 : RESULT.word;
-  constexpr int COPY = RUN_COPY ? RUN_COPY : RESULT.copy.plane * RESULT.copy.x;
-  const auto send = [&](Index offset, int from) {
-    const auto cells = load_cells<COPY>(staged + from);
-    store_cells<COPY>(array + offset, [&](int i) { return cells[i]; });
-  };
+                     const Params& p, const Tile& tile, Value value, Repair repair) {
   __syncthreads();
-  T* mine = staged + result_place(p, corner);
+  T* mine = staged + place<RESULT>(corner);
   patch.each([&](State&, const Box& at) {
-    const auto in_tile = [&](int i) {
-      return Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i};
-    };
-    if (at.x % WORD || (WORKERS < THREADS && threadIdx.x >= WORKERS)) return;
-    if (RUN_COPY && !tile.in_result(p, in_tile(0))) return;
-    store_cells<WORD>(mine + result_place(p, at), [&](int i) {
-      return value(patch.cells[at.channel][at.y][at.x + i], in_tile(i));
+    if (at.x % RESULT.word || (WORKERS < THREADS && threadIdx.x >= WORKERS)) return;
+    store_cells<RESULT.word>(mine + place<RESULT>(at), [&](int i) {
+      return value(
+          patch.cells[at.channel][at.y][at.x + i],
+          Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i});
     });
   });
-  mend();
+  repair();
   __syncthreads();
-  if constexpr (RUN_COPY > 0) {
-    const int plane = result_place(p, {1, 0, 0, 0});
-    const int cells = min(Index(PLANES), p.planes - tile.plane) * plane;
-    for (int n = threadIdx.x * COPY; n < cells; n += THREADS * COPY)
-      send(tile.plane * plane + n, n);
+  if (RESULT.copy.plane * RESULT.copy.x > 1 && p.wide_stores) {
+    send<RESULT>(array, strides, staged, p, tile);
   } else {
-    walk<RESULT>([&](const Box& at) {
-      const Index rows = tile.in_result(p, at) ? p.extents[Y_AXIS] - tile.corner[Y_AXIS] : 0;
-      return [&, at, rows, top = settled(strides(tile.result_cell(p, at)))](int y) {
-        if (y < rows)
-          send(top + y * strides.spatial[Y_AXIS], place<RESULT>(at) + y * RESULT.row_pitch);
-      };
-    });
+    send<RESULT_BY_CELL>(array, strides, staged, p, tile);
   }
 }
 
@@ -279,26 +271,16 @@ __device__ inline void recompute_nans(Result* staged, const Source* source, cons
     unsigned rest = n;
     const int x = peel(rest, ALL.x), y = peel(rest, ALL.y), channel = peel(rest, ALL.channel);
     const Box at{int(rest), channel, y, x};
-    if (!tile.in_result(p, at) || !is_nan(staged[result_place(p, at)])) continue;
+    if (!tile.in_result(p, at) || !is_nan(staged[place<RESULT>(at)])) continue;
     const Cell cell = tile.result_cell(p, at);
-    staged[result_place(p, at)] = p.epilogue(p.convolution.sum<true>(source, weight, cell),
-                                             p.epilogue.bias_of(bias, cell.group, cell.channel));
+    staged[place<RESULT>(at)] = p.epilogue(p.convolution.sum<true>(source, weight, cell),
+                                           p.epilogue.bias_of(bias, cell.group, cell.channel));
   }
 }
 
-template <class S>
-__device__ Winner winner_of(const Params& p, S state, const Point& at) {
-  if constexpr (OP == Op::argmax) return p.pooling.winner(p.convolution.window, state.tap, at);
-  return 0;
-}
-
-template <class S>
-__device__ Result result_of(const Params& p, S state, const Cell& cell, Sum bias) {
-  if constexpr (WEIGHTED) {
-    return p.epilogue(state, bias);
-  } else {
-    return p.pooling.result(p.convolution.window, state, cell.point);
-  }
+__device__ inline Result result_of(const Params& p, State state, const Cell& cell, Sum bias) {
+  return WEIGHTED ? p.epilogue(value_of(state), bias)
+                  : p.pooling.result(p.convolution.window, state, cell.point);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -370,7 +352,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     emit(
         winners, p.pooling.winner_strides, shared.winners, patch, corner, p, tile,
         [&](State state, const Box& at) {
-          return winner_of(p, state, tile.result_cell(p, at).point);
+          return p.pooling.winner(window, state, tile.result_cell(p, at).point);
         },
         [] {});
   }

@@ -24,7 +24,8 @@ __device__ inline Index near_cell(Index position, Index size, Mode mode) {
 
 // The real cell that a position stands for, or NO_CELL for a zero. Any width of padding works.
 __device__ inline Index source_cell(Index position, Index size, Mode mode) {
-  if (mode == Mode::zeros) return is_inside(position, size) ? position : NO_CELL;
+  if (is_inside(position, size)) return position;
+  if (mode == Mode::zeros) return NO_CELL;
   if (mode == Mode::replicate || (position > -size && position < 2 * size - 1)) {
     return near_cell(position, size, mode);
   }

@@ -31,8 +31,8 @@ RATES = {
 # Everything from here to the first function is an estimate. The per-candidate times of
 # `python -m benchmarks --candidates` are there to correct them.
 EFFICIENCY = {
-    "memory": 0.8,
-    "issue": 0.8,
+    "memory": 0.9,
+    "issue": 0.95,
     "fma": 0.7,
     "mma": 0.45,
     "wgmma": 0.65,
@@ -43,12 +43,14 @@ INT64_RATE = 16
 SPARE_REGISTERS = 24
 SIMPLE_THREADS = 256
 """The block size of kernels whose threads work alone."""
-LAUNCH_SECONDS = 3e-6
+LAUNCH_SECONDS = 2e-6
+WORTH_A_KERNEL_SECONDS = 20e-6
+"""The least gain for which a layer compiles a kernel that only its smallest images would use."""
 ARRAY_STEP_SECONDS = 200e-6
 """The host's time for a round of about ten CuPy operations, transforms among them."""
 LATENCY_CLOCKS = 700
 """A round trip to device memory."""
-L2_BYTES_PER_CLOCK = 24
+L2_BYTES_PER_CLOCK = 34
 """For one multiprocessor."""
 PARTIAL_SECTOR_COST = 0.25
 """Of the unwritten bytes in partly written sectors, the share that costs a trip to memory."""
@@ -60,6 +62,33 @@ HOST_CALL_SECONDS = 150e-6
 """The fixed cost of uploading, launching and downloading."""
 
 
+class StripCosts(NamedTuple):
+    """Issue slots in ``strip.cu``, read from its SASS. Comparisons and selections take two."""
+
+    terms: dict[str, int]
+    setup: int = 130
+    row: int = 4
+    mapping: int = 8
+    """More for each row, under a padding mode."""
+    load: int = 3
+    share: int = 2
+    """More for each cell of an average's gradient."""
+    store: int = 3
+    result: int = 2
+    wide_indices: float = 1.8
+    """A factor on all of them, for 64-bit indices."""
+    loads_in_flight: int = 80
+    """Words that a thread waits for together."""
+
+
+STRIP = StripCosts({"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 5, "argmax": 6})
+
+
+def filling_slices(boxes: int, wave: int) -> int:
+    """Slices of each of a few sums: one wave of blocks, or so many that the last hardly matters."""
+    return wave // boxes if 4 * boxes <= wave else ceil_div(4 * wave, boxes)
+
+
 def _blocks_in_registers(threads: int, registers: int) -> int:
     """Each of four schedulers has 512 registers for each lane, and holds whole warps."""
     return 4 * (512 // round_up(registers, 8)) // ceil_div(threads, 32)
@@ -67,7 +96,7 @@ def _blocks_in_registers(threads: int, registers: int) -> int:
 
 def overlapped(*limits: float) -> float:
     """The time under several limits. They overlap imperfectly, so the lesser count a little."""
-    return float(sum([limit**3 for limit in limits]) ** (1 / 3))
+    return float(sum([limit**4 for limit in limits]) ** (1 / 4))
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,12 @@ conv("depthwise_reproducible", (3, 4, 30, 33), (4, 1, 3, 5), "float16", groups=4
 conv("small_groups", (2, 24, 14, 14), (24, 4, 3, 3), groups=6, padding=1, bias=True)
 conv("small_groups_last", (1, 32, 15, 17), (32, 8, 3, 3), "float16", groups=4, stride=2, **LAST)
 
+conv("depthwise_strips", (3, 5, 37, 35), (5, 1, 3, 3), "float16", groups=5, padding=1, quick="x")
+conv("depthwise_colours", (2, 1, 19, 22, 4), (1, 1, 3, 4, 1), "uint8 float32", out="uint8",
+     bias=True, **padded([(1, 1), (2, 1), (0, 0)], "symmetric"))
+conv("depthwise_complex", (2, 3, 19, 22), (3, 1, 3, 4), "complex64", groups=3, padding=1, bias=True)
+conv("depthwise_z", (1, 2, 21, 1, 6, 7), (2, 1, 5, 1, 1, 1), groups=2, **padded("same", "reflect"))
+
 # One-channel filters. A GEMM wastes most of its tile on these, which the simulator pays for, so
 # the largest are "reproducible", which no GEMM accepts.
 conv("filter_reflect", (1, 1, 53, 141), (1, 1, 4, 5), quick="yx", **padded("same", "reflect"))
@@ -198,6 +204,8 @@ max_pool("last_odd", (2, 7, 17, 19), (2, 3), "bfloat16", stride=(1, 2), **LAST, 
 max_pool("wide", (1, 1, 40, 135), (31, 33), stride=1, padding="same", quick="y")
 max_pool("wide_indices", (1, 2, 40, 45), (13, 9), "float64", stride=1, padding=4, **INDICES)
 max_pool("wide_1d", (1, 2, 5000), (301,), "int16 float32", stride=1, padding="causal")
+max_pool("separable", (1, 2, 15, 21), (5, 6), stride=(1, 2), padding=2, quick="y", **CEIL,
+         **INDICES)
 max_pool("global", (3, 10, 28, 30), (28, 30), **INDICES)
 max_pool("dilated", (1, 3, 30, 37), (3, 2), "uint8", stride=(1, 3), dilation=(4, 2), padding=1)
 max_pool("cropped", (1, 2, 21, 22), (3, 4), "int8", stride=3, padding=[(-2, 1), (2, -3)], **CEIL)

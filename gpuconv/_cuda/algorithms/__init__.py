@@ -7,19 +7,22 @@ from typing import Any
 from gpuconv._core import algorithm, caches
 from gpuconv._core.algorithm import Configuration
 from gpuconv._core.dtypes import DType
+from gpuconv._core.ladder import as_circular_convolution, rung
 from gpuconv._core.lowering import empty_planes, run_complex
 from gpuconv._core.problem import Operands, Problem, Shape
-from gpuconv._cuda.model import Card
+from gpuconv._cuda.model import WORTH_A_KERNEL_SECONDS, Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
-from . import copy, direct, favourite, fold, fourier, irregular, missing, separable
+from . import casting, copy, direct, favourite, fold, fourier, irregular, missing, separable
 from .gemm import gemm
+from .strip import strip
 from .task import GpuAlgorithm, Task
 from .tile import split, tile
 
 ALGORITHMS: dict[str, GpuAlgorithm] = {
     "direct": direct.ALGORITHM,
+    "strip": strip.ALGORITHM,
     "tile": tile.ALGORITHM,
     "split": split.ALGORITHM,
     "separable": separable.ALGORITHM,
@@ -29,6 +32,11 @@ ALGORITHMS: dict[str, GpuAlgorithm] = {
 
 
 def _table(task: Task) -> dict[str, GpuAlgorithm]:
+    if casting.casts(task):
+        return {
+            name: one if name in casting.CASTING else casting.through_scratch(one)
+            for name, one in ALGORITHMS.items()
+        }
     return irregular.ALGORITHMS if task.problem.irregular else ALGORITHMS
 
 
@@ -56,12 +64,16 @@ class Recorder:
             program.weight_slot = weight.slot
         if problem.omit_nan:
             missing.record(program, problem, operands, self.run)
-        elif problem.dtype.kind == "c":
-            run_complex(problem, operands, self)
-        elif problem.transposed and problem.maps_padding:
-            fold.record(program, problem, operands, lambda *task: self.solve(Task(*task)))
-        else:
-            self.solve(Task(program, problem, operands))
+            return
+        match rung(problem):
+            case "complex":
+                run_complex(problem, operands, self)
+            case "circular":
+                self.run(*as_circular_convolution(problem, operands))
+            case "folded":
+                fold.record(program, problem, operands, lambda *task: self.solve(Task(*task)))
+            case "plain":
+                self.solve(Task(program, problem, operands))
 
 
 Job = Callable[[Recorder], None]
@@ -75,7 +87,19 @@ def configurations(card: Card, job: Job, thorough: bool = False) -> list[Configu
     found = algorithm.configurations(_table(tasks[0]), tasks[0], thorough)
     if usual := favourite.typical(tasks[0].problem):
         found = favourite.promoted(found, _best_algorithm(card, usual))
+    elif tasks[0].problem.windows > 1:  # A global window is a layer of one size.
+        found = _sparing_kernels(found, tasks[0].problem)
     return [one._replace(seconds=copies.seconds + one.seconds * len(tasks)) for one in found]
+
+
+def _sparing_kernels(found: list[Configuration], problem: Problem) -> list[Configuration]:
+    """On tiny images the kernels that fit any problem win by a launch or two. They give way."""
+    general = ("direct",) if problem.kind == "grad_weight" else ("direct", "split")
+    menu = [one for one in found if one.on_menu and one.algorithm not in favourite.UNPROVEN]
+    usual = next((one for one in menu if one.algorithm not in general), None)
+    if usual is None or usual.seconds > menu[0].seconds + WORTH_A_KERNEL_SECONDS:
+        return found
+    return [usual, *(one for one in found if one is not usual)]
 
 
 @caches.cached

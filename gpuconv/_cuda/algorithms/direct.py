@@ -7,7 +7,7 @@ from gpuconv._core.problem import Operands, Problem, reproducible_slices, swap, 
 from gpuconv._cuda.model import SIMPLE_THREADS
 from gpuconv._cuda.runtime.program import Divisor, Program
 
-from . import params, pool, slices
+from . import params, pool, split_k
 from .task import one_way
 
 
@@ -21,11 +21,11 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     count, weight = reproducible_slices(problem), operands.weight
     if count > 1:
         operands = operands._replace(
-            weight=slices.partial_sums(program, weight, count, problem.sum_dtype, False)
+            weight=split_k.partial_sums(program, weight, count, problem.sum_dtype, False)
         )
     _launch(program, swap(problem), swap_operands(operands), count, params.run_length(problem))
     if count > 1:
-        slices.record_sum(program, operands.weight, count, weight)
+        split_k.record_sum(program, operands.weight, count, weight)
 
 
 def _launch(

@@ -8,7 +8,7 @@ import numpy as np
 from gpuconv._core import summation
 from gpuconv._core.dtypes import FLOAT32, DType
 from gpuconv._core.geometry import Axis, PaddingMode, ceil_div
-from gpuconv._core.problem import Operands, Problem
+from gpuconv._core.problem import Operands, Problem, Shape
 from gpuconv._cuda.runtime.structs import Divisor, Struct
 from gpuconv._cuda.runtime.tensor import Tensor, dense_strides
 
@@ -50,10 +50,14 @@ def stored_last(tensor: Tensor) -> bool:
 
 def numbering(tensor: Tensor) -> Struct:
     """`Numbering`."""
-    groups, channels, *extents = map(Divisor, tensor.shape[1:])
+    return numbering_of(tensor.shape, stored_last(tensor))
+
+
+def numbering_of(shape: Shape, channels_last: bool) -> Struct:
+    groups, channels, *extents = map(Divisor, shape[1:])
     return {
-        "cells": tensor.size,
-        "channels_last": stored_last(tensor),
+        "cells": prod(shape),
+        "channels_last": channels_last,
         "groups": groups,
         "channels": channels,
         "extents": extents,
@@ -126,10 +130,10 @@ def convolution(problem: Problem, source: Tensor, weight: Tensor | None) -> Stru
     }
 
 
-def epilogue(bias: Tensor | None, relu: bool, mend: bool = False) -> Struct:
+def epilogue(bias: Tensor | None, relu: bool) -> Struct:
     """`Epilogue`."""
     by_group, by_filter = bias.steps if bias else (0, 0)
-    return {"group_stride": by_group, "filter_stride": by_filter, "relu": relu, "only_nans": mend}
+    return {"group_stride": by_group, "filter_stride": by_filter, "relu": relu}
 
 
 def epilogue_constants(sums: DType, bias: Tensor | None, result: Tensor) -> dict[str, Any]:

@@ -30,7 +30,7 @@ WORKSPACE, DERIVED = -1, -2
 
 INT32 = np.dtype(np.int32)
 _PARAMETER_BYTES = 4096
-_NARROW = 2**30
+NARROW = 2**30
 """Numbers below this leave 32-bit indices room for a tile's overhang."""
 
 
@@ -120,7 +120,7 @@ class Program:
         name: str,
         constants: Mapping[str, Any],
         tensors: Sequence[Tensor | None],
-        params: Struct | Sequence[Any],
+        params: Struct,
         *,
         blocks: int,
         threads: int,
@@ -137,19 +137,16 @@ class Program:
         if not blocks:
             return
         require(shared_bytes <= self.card.shared_per_block and blocks < 2**31)
-        numbers = list(structs.numbers(params))
+        numbers = structs.numbers(params)
         sizes = [max(t.size, len(t.extent) // t.dtype.itemsize) for t in tensors if t]
         indices = [n for n in numbers if not isinstance(n, np.ndarray)]
         values = [abs(n.value if isinstance(n, Divisor) else n) for n in indices]
-        narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < _NARROW
+        narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < NARROW
         index = INT32 if narrow else INT64
         packed = structs.pack(numbers, index)
         require(packed.nbytes + 8 * (1 + len(tensors)) <= _PARAMETER_BYTES)
-        launch: dict[str, Any] = {"THREADS": threads, "SHARED_BYTES": shared_bytes}
-        if isinstance(params, dict):
-            launch["MATCHES_PYTHON"] = structs.layout_check(params)
-        else:
-            launch["PARAMS_BYTES"] = packed.nbytes
+        check = structs.layout_check(params)
+        launch = {"THREADS": threads, "SHARED_BYTES": shared_bytes, "MATCHES_PYTHON": check}
         kernel = Kernel(
             name,
             tuple({"Index": index, **launch, **constants}.items()),

@@ -1,8 +1,9 @@
 """A kernel's `Params` struct from named Python values: its bytes, and a check of its layout."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,13 +23,12 @@ class Divisor:
     value: int
 
 
-def numbers(field: Any) -> Iterator[int | Divisor | Array]:
+def numbers(field: Any) -> list[int | Divisor | Array]:
     """In the order of memory."""
-    if isinstance(field, dict | tuple | list):
-        for item in field.values() if isinstance(field, dict) else field:
-            yield from numbers(item)
-    else:
-        yield field
+    found: list[int | Divisor | Array] = []
+    for item in field.values() if isinstance(field, dict) else field:
+        found += numbers(item) if isinstance(item, (dict, tuple, list)) else [item]
+    return found
 
 
 def pack(values: Sequence[int | Divisor | Array], index: DType) -> Array:
@@ -53,27 +53,55 @@ def pack(values: Sequence[int | Divisor | Array], index: DType) -> Array:
     return packed.view(f"V{packed.nbytes}")
 
 
-def layout_check(struct: Struct) -> str:
-    """A C++ function that accepts only a struct with these fields, in this order, of these sizes.
+class _Layout(NamedTuple):
+    words: int
+    """Of the kernel's `Index`."""
+    nbytes: int = 0
+    """Of NumPy arrays."""
+    fields: tuple[tuple[str, "_Layout"], ...] = ()
+    """Of a struct. An array of structs has one, with no name."""
 
-    Designated initialisers hold the names and their order, and `sizeof` the rest.
-    """
+
+def _layout(field: Any) -> _Layout:
+    if isinstance(field, dict):
+        fields = tuple([(name, _layout(inner)) for name, inner in field.items()])
+        return _Layout(
+            sum([f.words for _, f in fields]), sum([f.nbytes for _, f in fields]), fields
+        )
+    if isinstance(field, (tuple, list)):
+        each = _layout(field[0])
+        return _Layout(len(field) * each.words, 0, (("", each),) if each.fields else ())
+    if isinstance(field, np.ndarray):
+        return _Layout(0, field.nbytes)
+    return _DIVISOR if isinstance(field, Divisor) else _NUMBER
+
+
+_NUMBER, _DIVISOR = _Layout(1), _Layout(3)
+
+
+def layout_check(struct: Struct) -> str:
+    """A C++ function that accepts only a struct of these fields, in this order and size."""
+    return _check(_layout(struct))
+
+
+@cache
+def _check(whole: _Layout) -> str:
+    """Designated initialisers hold the names and their order, and `sizeof` the rest."""
     sizes = []
 
-    def initialiser(field: Any, path: str) -> str:
-        arrays = [number for number in numbers(field) if isinstance(number, np.ndarray)]
-        words = sum(3 if isinstance(number, Divisor) else 1 for number in numbers(field))
-        size = f"{words - len(arrays)} * sizeof(Index) + {sum(array.nbytes for array in arrays)}"
-        if arrays and isinstance(field, dict):  # Either may leave the other misaligned.
+    def initialiser(layout: _Layout, path: str) -> str:
+        size = f"{layout.words} * sizeof(Index) + {layout.nbytes}"
+        if layout.nbytes and layout.fields:  # Either kind may leave the other misaligned.
             sizes.append(f"sizeof({path}) - ({size}) < alignof(decltype({path}))")
         else:
             sizes.append(f"sizeof({path}) == {size}")
-        if isinstance(field, dict):
-            inner = (f".{name}{initialiser(field[name], f'{path}.{name}')}" for name in field)
-            return f"{{{', '.join(inner)}}}"
-        if isinstance(field, list) and isinstance(field[0], dict):
-            return f"{{{initialiser(field[0], f'{path}[0]')}}}"
-        return "{}"
+        inner = (
+            f".{name}{initialiser(field, f'{path}.{name}')}"
+            if name
+            else initialiser(field, f"{path}[0]")
+            for name, field in layout.fields
+        )
+        return f"{{{', '.join(inner)}}}"
 
-    fields = initialiser(struct, "p")
+    fields = initialiser(whole, "p")
     return f"[](auto p) {{ return sizeof(decltype(p){fields}) > 0 && {' && '.join(sizes)}; }}"

@@ -73,6 +73,14 @@ class Tensor:
     def imag(self) -> "Tensor":
         return replace(self.real, offset=self.offset + self.dtype.itemsize // 2)
 
+    def parts_as_channels(self) -> "Tensor | None":
+        """A complex ``(N, G, 1, *spatial)`` array as a real one of two channels, if it is such."""
+        if self.shape[2] != 1:
+            return None
+        real, (shape, strides) = self.real, map(list, (self.shape, self.strides))
+        shape[2], strides[2] = 2, real.dtype.itemsize
+        return replace(real, shape=tuple(shape), strides=tuple(strides))
+
     def transpose(self, *order: int) -> "Tensor":
         shape, strides = (
             tuple(field[axis] for axis in order) for field in (self.shape, self.strides)

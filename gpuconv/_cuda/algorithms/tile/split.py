@@ -6,12 +6,13 @@ from typing import Any
 
 from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.problem import Operands, Problem, swap, swap_operands
-from gpuconv._cuda.algorithms import params, pool, slices
+from gpuconv._cuda.algorithms import params, pool, split_k
 from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
+from gpuconv._cuda.algorithms.views import with_two_axes
 from gpuconv._cuda.runtime.program import Divisor, Program
 
 from .split_search import Search, Tiling
-from .staging import Access, with_two_axes
+from .staging import Access
 
 
 def _as_gradient(task: Task) -> tuple[Problem, Operands[Any], bool]:
@@ -32,12 +33,15 @@ def _offers(task: Task, thorough: bool) -> Iterable[Offer]:
     problem, operands, swapped = _as_gradient(task)
     gradient, views = (swap(problem), swap_operands(operands)) if swapped else (problem, operands)
     card, cells = task.program.card, views.weight.size
-    search = Search(gradient, Access.of(views.x), Access.of(views.y), card)
+    accesses = [Access.ideal(tensor) for tensor in views[:2]]
+    if not all(map(Access.holds_for, accesses, views[:2])):
+        accesses = [access.by_cells() for access in accesses]
+    search = Search(gradient, accesses[0], accesses[1], card)
     return [
         Offer(
-            one.seconds + slices.sum_seconds(card, cells, one.slices, search.sums), one.label, one
+            one.seconds + split_k.sum_seconds(card, cells, one.slices, search.sums), one.label, one
         )
-        for one in (search.tilings() if thorough else filter(None, [search.best()]))
+        for one in (search.tilings() if thorough else search.menu())
     ]
 
 
@@ -48,10 +52,10 @@ def _record(task: Task, best: Any) -> None:
     program, (problem, operands, swapped) = task.program, _as_gradient(task)
     gradient = swap(problem) if swapped else problem
     result = getattr(operands, problem.result)
-    partial = slices.partial_sums(program, result, best.slices, problem.sum_dtype, False)
+    partial = split_k.partial_sums(program, result, best.slices, problem.sum_dtype, False)
     views = operands._replace(**{problem.result: partial})
     _launch(program, gradient, swap_operands(views) if swapped else views, best)
-    slices.record_sum(program, partial, best.slices, result, operands.bias, problem.relu)
+    split_k.record_sum(program, partial, best.slices, result, operands.bias, problem.relu)
 
 
 ALGORITHM: GpuAlgorithm = Algorithm(_offers, _record)

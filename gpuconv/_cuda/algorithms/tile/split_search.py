@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import DType
-from gpuconv._core.geometry import ceil_div, round_up
+from gpuconv._core.geometry import Axis, ceil_div, round_up
 from gpuconv._core.problem import Problem
 from gpuconv._core.summation import LONGEST_RUN
-from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, Card, overlapped
+from gpuconv._cuda.algorithms.slide import Slide, powers_of_two, slide
+from gpuconv._cuda.algorithms.views import still
+from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, Card, filling_slices, overlapped
 
-from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
+from .staging import Access, Box, Staged, Typical, stage, thread_grids, typical_sizes
 
 # Limits that keep a thread in its registers and a compilation under a second.
 _SUM_WORDS = 72
@@ -69,6 +71,8 @@ class Search:
     source: Access
     gradient: Access
     card: Card
+    may_be_whole: bool = True
+    """Whether a kernel may count on patches that lie wholly inside the output or wholly outside."""
 
     @cached_property
     def sums(self) -> DType:
@@ -82,18 +86,41 @@ class Search:
     def nbytes(self) -> int:
         return self.problem.nbytes
 
-    def best(self) -> Tiling | None:
-        axes = tuple(a._replace(size=coarse(a.size), out=coarse(a.out)) for a in self.problem.axes)
-        similar = self.problem.but(axes=axes, batch=coarse(self.problem.batch))
+    def menu(self) -> list[Tiling]:
+        """For large planes and for small ones. The first has a twin for arrays that suit it."""
+        problem = self.problem
+        one_plane = problem.groups == problem.channels == problem.filters == 1
+        large, _, small = typical_sizes(one_plane, problem.axes[-2] == still(1))
+        source, gradient = (one._replace(along_x=1) for one in (self.source, self.gradient))
+        any_size = replace(self, source=source, gradient=gradient, may_be_whole=False)
+        twin = self._like_the_best_for(large) if self.gradient.along_x > 1 else None
+        found = [twin or any_size._like_the_best_for(large), any_size._like_the_best_for(small)]
+        return [tiling for tiling in found if tiling]
+
+    def _like_the_best_for(self, typical: Typical) -> Tiling | None:
+        outs = (1,) * (self.problem.rank - 2) + typical.extents
+        axes = tuple(
+            Axis(
+                (out - 1) * a.stride + a.span,
+                a.taps,
+                a.stride,
+                a.dilation,
+                a.before % self.source.along_x,
+                out,
+            )
+            for a, out in zip(self.problem.axes, outs, strict=True)
+        )
+        similar = self.problem.but(axes=axes, batch=typical.samples)
         if (found := _search(replace(self, problem=similar))) is None:
             return None
         patch, (planes, channels, _, _) = found.patch, found.source.layout.extent
+        if patch.whole and not self._whole(patch.y.outputs, patch.x.outputs):
+            return None
         groups = found.gradient.layout.extent.channel // patch.filters
-        patch = patch._replace(whole=self._whole(patch.y.outputs, patch.x.outputs))
         return self._tiling(patch, planes, channels, groups)
 
     def _whole(self, rows: int, columns: int) -> bool:
-        return not (self.outs[-2] % rows or self.outs[-1] % columns)
+        return self.may_be_whole and not (self.outs[-2] % rows or self.outs[-1] % columns)
 
     def _patches(self, planes: int) -> Iterator[Patch]:
         y_axis, x_axis = self.problem.axes[-2:]
@@ -168,9 +195,8 @@ class Search:
         boxes = tuple(map(ceil_div, weight, (filters, channels, planes, *ones, y.taps, x.taps)))
         tiles = tuple(map(ceil_div, self.outs, (*ones, y.tile, x.tile)))
         resident = card.resident_blocks(threads, patch.registers, shared)
-        # One wave of blocks if that fills the card, or enough waves that the last hardly matters.
         wave, work = card.multiprocessors * resident, problem.batch * prod(tiles)
-        slices = wave // prod(boxes) if 4 * prod(boxes) <= wave else ceil_div(4 * wave, prod(boxes))
+        slices = filling_slices(prod(boxes), wave)
         rounds = min(ceil_div(work, slices), LONGEST_RUN // 2 // (y.outputs * x.outputs))
         slices = ceil_div(work, rounds)
 

@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from gpuconv._core.geometry import Axis, ceil_div, power_of_two, round_up
-from gpuconv._core.problem import Operands, Problem, Shape
+from gpuconv._core.geometry import ceil_div, power_of_two, round_up
+from gpuconv._core.problem import Shape
 from gpuconv._cuda.algorithms import params
+from gpuconv._cuda.algorithms.slide import Slide, powers_of_two
 from gpuconv._cuda.runtime.tensor import Tensor
+
+_WIDEST_COPY = 4
+"""Cells along x. Wider copies of narrow cells would gain little, and suit fewer widths."""
 
 
 class Box(NamedTuple):
@@ -16,45 +20,6 @@ class Box(NamedTuple):
     channel: int
     y: int
     x: int
-
-
-class Slide(NamedTuple):
-    """A window along one axis of a tile; see ``types.cuh``."""
-
-    taps: int
-    stride: int
-    dilation: int
-    up: int
-    shift: int
-    outputs: int
-    threads: int = 1
-
-    @property
-    def step(self) -> int:
-        """Source cells between neighbouring threads."""
-        return self.outputs * self.stride // self.up
-
-    @property
-    def tile(self) -> int:
-        return self.outputs * self.threads
-
-    def window(self, taps: int | None = None) -> int:
-        """Source cells that one thread reads."""
-        last = (self.outputs - 1) * self.stride + ((taps or self.taps) - 1) * self.dilation
-        return (last + self.shift) // self.up + 1
-
-    @property
-    def staged(self) -> int:
-        """Source cells that the block reads."""
-        return (self.threads - 1) * self.step + self.window()
-
-
-def slide(axis: Axis, transposed: bool, outputs: int, align: int = 1) -> tuple[Slide, int]:
-    """A slide whose tiles start on multiples of `align` cells, and how early the first starts."""
-    stride, up = (1, axis.stride) if transposed else (axis.stride, 1)
-    before = axis.span - 1 - axis.before if transposed else axis.before
-    shift = -before % (up * align)
-    return Slide(axis.taps, stride, axis.dilation, up, shift, outputs), (before + shift) // up
 
 
 class Access(NamedTuple):
@@ -71,12 +36,21 @@ class Access(NamedTuple):
     """Whether cells pass through registers on their way in, to become `itemsize` bytes wide."""
 
     @classmethod
-    def of(cls, *tensors: Tensor) -> "Access":
-        """What holds for each of several arrays of one shape. The first sets the cell size."""
-        first = tensors[0]
-        planes, x = (min(tensor.vector(axis) for tensor in tensors) for axis in (1, -1))
-        _, groups, channels, *_ = first.shape
-        return cls(first.dtype.itemsize, params.stored_last(first), planes, x, groups, channels)
+    def ideal(cls, tensor: Tensor) -> "Access":
+        """As it would be if the array were aligned. Kernels know only that and `by_cells`."""
+        size, (_, groups, channels, *_) = tensor.dtype.itemsize, tensor.shape
+        last = params.stored_last(tensor)
+        planes = gcd(groups, 16 // size) if last and channels == 1 else 1
+        x = 1 if last else min(_WIDEST_COPY, 16 // size)
+        return cls(size, last, planes, x, groups, channels)
+
+    def by_cells(self) -> "Access":
+        return self._replace(along_planes=1, along_x=1)
+
+    def holds_for(self, tensor: Tensor) -> bool:
+        most = 16 // tensor.dtype.itemsize
+        planes, x = (min(cells, most) for cells in (self.along_planes, self.along_x))
+        return tensor.vector(1) >= planes and tensor.vector(-1) >= x
 
     def converted(self, itemsize: int) -> "Access":
         planes, x = (min(cells, 16 // itemsize) for cells in (self.along_planes, self.along_x))
@@ -131,13 +105,17 @@ class Staged(NamedTuple):
 
 
 @lru_cache(maxsize=1 << 12)
-def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
-    """Lay out a box whose readers are `step` cells apart along x."""
+def stage(access: Access, extent: Box, step: int, threads: int, wide: bool = True) -> Staged:
+    """Lay out a box whose readers are `step` cells apart along x.
+
+    Unless `wide`, the same layout is copied one cell at a time.
+    """
     size = access.itemsize
     word, copy = access.widths(extent.plane, step)
     extent = extent._replace(x=round_up(extent.x, word))
     phases = step // word
     pitches = _pitches(extent, word, phases, copy.plane > 1, access)
+    copy = copy if wide else Box(1, 1, 1, 1)
 
     counts = [ceil_div(cells, width) for cells, width in zip(extent, copy, strict=True)]
     width = prod(copy) * size
@@ -155,8 +133,10 @@ def stage(access: Access, extent: Box, step: int, threads: int) -> Staged:
     return Staged(
         Layout(extent, spread, copy, access.by_cell, adjacent > 1, word, phases, *pitches),
         nbytes=round_up(pitches[-1] * size, 16),
-        instructions=10 + 9 * prod(trips) + 6 * sum(trips),
-        waits=1 if width >= 4 and not access.converts else ceil_div(prod(trips), 8),
+        instructions=10 + 9 * prod(trips) + 6 * trips[2] + 12 * prod(trips) / trips[2],
+        waits=1
+        if width >= 4 and not access.converts
+        else ceil_div(prod(trips) * ceil_div(width, 4), 32),
         traffic=prod(extent) * size * sectors / run,
         waste=sectors / run - 1,
     )
@@ -209,17 +189,25 @@ def _spread(counts: list[int], order: Shape, line: Shape, run: int, threads: int
     return Box(*spread)
 
 
-def coarse(size: int) -> int:
-    """A size above 64, rounded up to three binary digits.
+class Typical(NamedTuple):
+    """A size of result that one entry of a menu is the best for."""
 
-    Searches run on coarse sizes, so that inputs of ever new lengths share searches and kernels.
-    """
-    return size if size <= 64 else round_up(size, 1 << size.bit_length() - 3)
+    samples: int
+    extents: tuple[int, int]
 
 
-def powers_of_two(up_to: int, most: int) -> list[int]:
-    """1, 2, 4... as far as the first that covers `up_to`, and no further than `most`."""
-    return [1 << n for n in range(min(power_of_two(up_to), most).bit_length())]
+def typical_sizes(one_plane: bool, one_row: bool) -> list[Typical]:
+    """Large, medium and small: for a filter of one plane, or for a layer of many."""
+    if one_row:
+        sizes = (
+            ((1, 1 << 22), (1, 1 << 15), (1024, 512))
+            if one_plane
+            else ((32, 1536), (32, 192), (64, 48))
+        )
+        return [Typical(samples, (1, length)) for samples, length in sizes]
+    if one_plane:  # Narrow, so that the rows of a volume fill the first's tiles too.
+        return [Typical(1, (4096, 640)), Typical(1, (768, 640)), Typical(1024, (32, 32))]
+    return [Typical(32, (128, 128)), Typical(32, (28, 28)), Typical(64, (14, 14))]
 
 
 def thread_grids(
@@ -241,14 +229,3 @@ def thread_grids(
     return (
         (y._replace(threads=down), x._replace(threads=across)) for down, across in sorted(grids)
     )
-
-
-def with_one_row(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:
-    """The same problem with an axis of one cell before the last."""
-    lifted = operands.map(lambda tensor: tensor[..., None, :])._replace(bias=operands.bias)
-    return problem.but(axes=(*problem.axes[:-1], Axis(1, 1, out=1), problem.axes[-1])), lifted
-
-
-def with_two_axes(problem: Problem, operands: Operands[Any]) -> tuple[Problem, Operands[Any]]:
-    """Tiles have two axes, so a signal becomes an image with one row."""
-    return with_one_row(problem, operands) if problem.rank == 1 else (problem, operands)

@@ -1,48 +1,108 @@
 """Shared-memory tiles with a halo: ``tile.cu``."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._cuda.algorithms import params
 from gpuconv._cuda.algorithms.combine import Pass, passes, record_passes
+from gpuconv._cuda.algorithms.strip import strip
 from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
+from gpuconv._cuda.algorithms.views import (
+    THIN,
+    still,
+    with_last_axis_first,
+    with_one_row,
+    with_two_axes,
+)
 from gpuconv._cuda.runtime.program import Divisor, Program
 
-from .staging import with_one_row, with_two_axes
+from .staging import Typical, typical_sizes
 from .tile_search import Search, Tiling
 
 # Where other arrangements than the plain one are worth a search. These are estimates.
-_THIN = 16
 _LARGE_WINDOW = 2048
 _LONG_WINDOW = 128
 _TAP_BLOCK = 1024
+_STRIP_TAPS = 32
+"""Up to here, strips serve small planes better than any tile."""
+
+_View = tuple[Problem, Operands[Any], int]
+
+
+class _Variant(NamedTuple):
+    problem: Problem
+    operands: Operands[Any]
+    taps: int
+    """Along x, that are staged at a time."""
+    tilings: list[Tiling]
+    """One for each pass."""
 
 
 def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
-    """Of two passes, the first takes its cheapest tiling and the offers differ in the second."""
+    """Of two passes, the first takes its best tiling and the offers differ in the second."""
     program, problem, operands = task
     require(problem.kind != "grad_weight" and not problem.empty)
     require(all(params.real_size(a) == a.size for a in problem.axes) or not problem.transposed)
     require(problem.precision != "reproducible" or not params.run_length(problem))
-    arrangements = _arrangements(*with_two_axes(problem, operands))
-    for name, (part, views, taps) in arrangements:
-        *first, last = (
-            Search.of(p, taps, program.card) for p in passes(Task(program, part, views))
+    problem, operands = with_two_axes(problem, operands)
+    arrangements = [
+        (
+            name,
+            view,
+            [Search.of(one, view[2], program.card) for one in passes(Task(program, *view[:2]))],
         )
-        earlier = [tiling for search in first if (tiling := search.best())]
-        if len(earlier) < len(first):
-            continue
-        for tiling in last.tilings() if thorough else filter(None, [last.best()]):
-            tilings = [*earlier, tiling]
-            seconds = sum(each.seconds for each in tilings)
-            yield Offer(seconds, name + tiling.label, (part, views, taps, tilings))
+        for name, view in _arrangements(problem, operands)
+    ]
+    one_plane = problem.groups == problem.filters == problem.channels == 1
+    sizes = typical_sizes(one_plane, problem.axes[-2] == still(1))
+
+    def offer(name: str, view: _View, tilings: list[Tiling]) -> Offer:
+        seconds = sum(each.seconds for each in tilings)
+        return Offer(seconds, name + tilings[-1].label, _Variant(*view, tilings))
+
+    if thorough:
+        for name, view, (*first, last) in arrangements:
+            if (earlier := _at_this_size(first, _best_for(first, sizes[0]))) is not None:
+                yield from (offer(name, view, [*earlier, tiling]) for tiling in last.tilings())
+        return
+    length = _menu_length(task, arrangements[0][2][0])
+    twins = 0 if problem.kind == "max_pool_grad" else 2 if length == 3 and not one_plane else 1
+    for size in sizes[:length]:
+        found = []
+        for name, view, searches in arrangements:
+            if size not in sizes[:twins]:  # Those that have a second kernel for aligned rows.
+                searches = [replace(s, source=s.source._replace(along_x=1)) for s in searches]
+            best = _best_for(searches, size)
+            if tilings := _at_this_size(searches, best):
+                found.append((sum(one.seconds for one in best if one), offer(name, view, tilings)))
+        if found:
+            yield min(found, key=itemgetter(0))[1]
 
 
-def _record(task: Task, variant: tuple[Problem, Operands[Any], int, list[Tiling]]) -> None:
+def _menu_length(task: Task, search: Search) -> int:
+    """All the kernels that "auto" may pick for one layer share a budget of six."""
+    misaligned_groups = search.source.along_planes < search.result.along_planes
+    if misaligned_groups or task.problem.kind == "max_pool_grad":
+        return 1
+    return (1 if task.problem.taps <= _STRIP_TAPS else 2) if strip.suits(task) else 3
+
+
+def _best_for(searches: list[Search], size: Typical) -> list[Tiling | None]:
+    return [search.best_for(size) for search in searches]
+
+
+def _at_this_size(searches: list[Search], best: list[Tiling | None]) -> list[Tiling] | None:
+    found = [one and search.like(one) for search, one in zip(searches, best, strict=True)]
+    return [one for one in found if one] if all(found) else None
+
+
+def _record(task: Task, variant: _Variant) -> None:
     problem, operands, taps, tilings = variant
     each = iter(tilings)
     record_passes(
@@ -56,17 +116,12 @@ def _record(task: Task, variant: tuple[Problem, Operands[Any], int, list[Tiling]
 ALGORITHM: GpuAlgorithm = Algorithm(_offers, _record)
 
 
-def _arrangements(
-    problem: Problem, operands: Operands[Any]
-) -> Iterator[tuple[str, tuple[Problem, Operands[Any], int]]]:
+def _arrangements(problem: Problem, operands: Operands[Any]) -> Iterator[tuple[str, _View]]:
     """Named choices of the tile's two axes, and of the taps along x that are staged at a time."""
     *_, y, x = problem.axes
     yield "", (problem, operands, x.taps)
-    if problem.rank > 2 and x.taps == 1 and x.size < _THIN and not operands.indices:
-        order = 0, 1, 2, problem.rank + 2, *range(3, problem.rank + 2)  # One tap has no order.
-        moved = operands._replace(bias=None).map(lambda tensor: tensor.transpose(*order))
-        turned = problem.but(axes=(x, *problem.axes[:-1]))
-        yield "turned,", (turned, moved._replace(bias=operands.bias), y.taps)
+    if problem.rank > 2 and x.taps == 1 and x.size < THIN and not operands.indices:
+        yield "turned,", (*with_last_axis_first(problem, operands), y.taps)
     if y.span * x.span > _LARGE_WINDOW or max(y.span, x.span) > _LONG_WINDOW:
         if y.taps > 1:  # Stage one row of taps at a time.
             problem, operands = with_one_row(problem, operands)
@@ -74,14 +129,15 @@ def _arrangements(
         up = x.stride if problem.transposed else 1
         blocks = (round_up(_TAP_BLOCK, up), up) if x.dilation > 1 else (round_up(_TAP_BLOCK, up),)
         for taps in blocks:
-            if taps < x.taps and not problem.pooling:
+            # A last block's added zeros are repaired where they leave NaN, which integers cannot.
+            if taps < x.taps and not problem.pooling and operands.y.dtype == problem.dtype:
                 yield f"taps={taps},", (problem, operands, taps)
 
 
 def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
     search, problem = Search.of(step, taps, program.card), step.problem
     tap_blocks = ceil_div(problem.axes[-1].taps, taps)
-    patch = best.patch
+    patch, (lead_y, lead_x) = best.patch, search.leads(best)
     program.launch(
         "tile",
         {
@@ -93,7 +149,7 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             "SOURCE": best.source.layout,
             "WEIGHTS": best.weights.layout,
             "RESULT": best.result.layout,
-            "RUN_COPY": best.run_copy,
+            "RESULT_BY_CELL": best.result_by_cell.layout,
             "THREAD_FILTERS": patch.filters,
             "TAP_BLOCKS": tap_blocks > 1,
             "ALL_CHANNELS": best.source.layout.extent.channel == search.channels,
@@ -118,8 +174,9 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             "extents": search.extents,
             "rounds": search.rounds,
             "tap_blocks": Divisor(tap_blocks),
-            "lead_y": patch.leads[0],
-            "lead_x": patch.leads[1],
+            "wide_stores": search.wide_stores,
+            "lead_y": lead_y,
+            "lead_x": lead_x,
         },
         blocks=prod(best.grid),
         threads=best.threads,

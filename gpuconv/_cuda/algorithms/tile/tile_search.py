@@ -11,10 +11,10 @@ from gpuconv._core.dtypes import DType, is_whole
 from gpuconv._core.geometry import Axis, ceil_div, round_up
 from gpuconv._cuda.algorithms import params
 from gpuconv._cuda.algorithms.combine import Pass
+from gpuconv._cuda.algorithms.slide import Slide, powers_of_two, slide
 from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, PARTIAL_SECTOR_COST, Card, overlapped
-from gpuconv._cuda.runtime.tensor import Tensor, dense_strides
 
-from .staging import Access, Box, Slide, Staged, coarse, powers_of_two, slide, stage, thread_grids
+from .staging import Access, Box, Staged, Typical, stage, thread_grids
 
 # Limits that keep a thread in its registers and a compilation under a second.
 _STATE_WORDS = 64
@@ -33,7 +33,6 @@ class Patch(NamedTuple):
 
     y: Slide
     x: Slide
-    leads: tuple[int, int]
     filters: int
     chunk: int
     """Taps along x that are unrolled together."""
@@ -52,8 +51,8 @@ class Tiling(NamedTuple):
     source: Staged
     weights: Staged
     result: Staged
-    run_copy: int
-    """If the block's results are one run of memory, the cells in one store; otherwise 0."""
+    result_by_cell: Staged
+    """For a result that is not aligned."""
     threads: int
     resident: int
     shared_bytes: int
@@ -92,7 +91,7 @@ class Search:
     source: Access
     result: Access
     result_size: int
-    run_copy: int
+    wide_stores: bool
     planes: int
     extents: tuple[int, ...]
     nbytes: int
@@ -100,15 +99,18 @@ class Search:
     @classmethod
     def of(cls, step: Pass, taps: int, card: Card) -> "Search":
         """`taps` along x are staged at a time."""
-        problem, source = step.problem, Access.of(step.source)
+        problem, source = step.problem, Access.ideal(step.source)
         if step.op in ("route", "spread"):  # These are worked on as they are staged.
             size = step.sums.itemsize * (2 if step.op == "route" else 1)
-            source = source.converted(size)._replace(along_planes=1, along_x=1)
-        elif problem.axes[-1].overhang and not problem.transposed:
-            source = source._replace(along_x=1)
+            source = source.converted(size).by_cells()
+        elif not source.holds_for(step.source) or (
+            problem.axes[-1].overhang and source.along_x > 1
+        ):
+            source = source.by_cells()
         if _widens(step, source):
             source = source.converted(step.sums.itemsize)
         written = [t for t in (step.result, step.winners if step.op == "argmax" else None) if t]
+        result = Access.ideal(written[0])
         y, x = (axis._replace(size=0, out=0, overhang=0) for axis in problem.axes[-2:])
         rounds = prod(params.visits(problem)[:-2]) * ceil_div(x.taps, taps)
         if taps < x.taps:  # Each block of taps must start as the first does.
@@ -130,9 +132,9 @@ class Search:
             channels=step.source.shape[2],
             filters=step.target.shape[2],
             source=source,
-            result=Access.of(*written),
+            result=result,
             result_size=max(problem.dtype.itemsize, *(t.dtype.itemsize for t in written)),
-            run_copy=min(map(_run_copy, written)) if problem.rank == 2 else 0,
+            wide_stores=all(map(result.holds_for, written)),
             planes=prod(step.source.shape[:2]),
             extents=step.target.shape[3:],
             nbytes=step.nbytes,
@@ -142,23 +144,43 @@ class Search:
     def weighted(self) -> bool:
         return self.op == "convolve"
 
-    def best(self) -> Tiling | None:
-        extents = tuple(map(coarse, self.extents))
+    def best_for(self, typical: Typical) -> Tiling | None:
+        """The best tiling for a size that is not this one's. Its search serves every size."""
+        y, x = self.axes
+        up_y, up_x = (axis.stride if self.transposed else 1 for axis in self.axes)
+        cells = self.channels * (1 / (up_y * up_x) if self.transposed else y.stride * x.stride)
+        planes, area = typical.samples * self.groups, prod(typical.extents)
+        phases = (y, up_y), (x, up_x * self.source.along_x)
         similar = replace(
-            self, planes=coarse(self.planes), extents=extents, nbytes=coarse(self.nbytes)
+            self,
+            axes=tuple(axis._replace(before=axis.before % n, mode="zeros") for axis, n in phases),
+            wide_stores=True,
+            planes=planes,
+            extents=typical.extents,
+            nbytes=round(
+                planes * area * (cells * self.source.itemsize + self.filters * self.result_size)
+            ),
         )
-        if (found := _search(similar)) is None:
-            return None
-        planes, channels, _, _ = found.source.layout.extent
-        groups = found.result.layout.extent.channel // found.patch.filters
-        return self._tiling(found.patch, planes, channels, groups)
+        return _search(similar)
+
+    def like(self, other: Tiling) -> Tiling | None:
+        """The same kernel, at this size."""
+        planes, channels, _, _ = other.source.layout.extent
+        groups = other.result.layout.extent.channel // other.patch.filters
+        return self._tiling(other.patch, planes, channels, groups)
+
+    def leads(self, tiling: Tiling) -> list[int]:
+        """How far the first tile's halo starts before the source does, along y and x."""
+        pairs = zip(self.axes, (1, tiling.source.layout.copy.x), strict=True)
+        return [slide(axis, self.transposed, 1, align)[1] for axis, align in pairs]
 
     def _patches(self, planes: int) -> Iterator[Patch]:
         y_axis, x_axis = self.axes
         transposed, sums = self.transposed, self.sums.itemsize
         up_y, up_x = (axis.stride if transposed else 1 for axis in (y_axis, x_axis))
+        widest = 32 if self.extents[-2] == 1 else 16
         rows = powers_of_two(ceil_div(self.extents[-2], up_y), max(1, 4 // up_y))
-        columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, 16 // up_x))
+        columns = powers_of_two(ceil_div(self.extents[-1], up_x), max(4, widest // up_x))
         for ry, rx, filters in product(rows, columns, powers_of_two(self.filters, 8)):
             state = (
                 filters
@@ -173,8 +195,8 @@ class Search:
             if state > _STATE_WORDS:
                 continue
             word, copy = self.source.widths(planes, rx * x_axis.stride // up_x)
-            y, lead_y = slide(y_axis, transposed, ry * up_y)
-            x, lead_x = slide(x_axis, transposed, rx * up_x, copy.x)
+            y, _ = slide(y_axis, transposed, ry * up_y)
+            x, _ = slide(x_axis, transposed, rx * up_x, copy.x)
             each_tap = filters * ry * rx * _INSTRUCTIONS[self.op]
             if not (chunk := _chunk(x, each_tap, sums, 2 * self.run or x.taps)):
                 continue
@@ -191,7 +213,6 @@ class Search:
             yield Patch(
                 y,
                 x,
-                (lead_y, lead_x),
                 filters,
                 chunk,
                 unrolled,
@@ -243,17 +264,10 @@ class Search:
         near = ceil_div(self.groups, planes) if self.source.by_cell else 1
         tiles = *self.extents[:-2], *map(ceil_div, self.extents[-2:], (y.tile, x.tile))
         grid = ceil_div(self.filters, filters), near, *tiles, ceil_div(self.planes, planes * near)
-        run = planes * self.filters * prod(self.extents)
-        run_copy = gcd(self.run_copy, run) if self.run_copy and grid[0] * prod(tiles) == 1 else 0
         outputs = patch.filters * y.outputs * x.outputs
-        storing, written = result.instructions, result.traffic
-        if run_copy and result.layout.copy.x * self.result.itemsize < 16:
-            storing, written = (
-                2 * outputs + 6 * run / run_copy / threads,
-                run * self.result.itemsize,
-            )
-        else:
-            run_copy = 0
+        by_cell = stage(self.result, result.layout.extent, x.outputs, threads, wide=False)
+        sent = result if self.wide_stores else by_cell
+        storing, written = sent.instructions, sent.traffic
 
         rounds = self.channels // channels * self.rounds
         staging = source.instructions * (2 if self.op in ("route", "spread") else 1)
@@ -271,10 +285,10 @@ class Search:
                 traffic / L2_BYTES_PER_CLOCK,
             ),
             waits=0.5 + rounds * source.waits,
-            nbytes=self.nbytes * (1 + PARTIAL_SECTOR_COST * result.waste * (not run_copy)),
+            nbytes=self.nbytes * (1 + PARTIAL_SECTOR_COST * sent.waste),
         )
-        staged = source, weights, result
-        return Tiling(seconds, patch, *staged, run_copy, threads, resident, shared, grid)
+        staged = source, weights, result, by_cell
+        return Tiling(seconds, patch, *staged, threads, resident, shared, grid)
 
 
 @cached
@@ -285,18 +299,10 @@ def _search(search: Search) -> Tiling | None:
 def _widens(step: Pass, source: Access) -> bool:
     """Whether to convert narrow cells once, as they are staged, rather than at every read."""
     effort = 3 if is_whole(step.source.dtype) else 1  # Instructions for one conversion.
-    uses = step.problem.products / step.source.size * effort
+    problem = step.problem
+    apart = 1 if problem.transposed else prod(axis.stride for axis in problem.axes)
+    uses = step.target.shape[2] * problem.taps / apart * effort
     return step.op == "convolve" and source.itemsize < step.sums.itemsize and uses >= _MANY_USES
-
-
-def _run_copy(tensor: Tensor) -> int:
-    """The cells in one store if the array is dense and in order, or else 0."""
-    steps = (
-        step * (size > 1)
-        for step, size in zip(dense_strides(tensor.shape), tensor.shape, strict=True)
-    )
-    flat = tensor.reshaped((tensor.size,)) if tensor.steps == tuple(steps) else None
-    return flat.vector(0) if flat else 0
 
 
 def _chunk(x: Slide, each_tap: float, itemsize: int, most: int) -> int:

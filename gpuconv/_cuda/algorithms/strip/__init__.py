@@ -1,0 +1,1 @@
+"""Small windows over one channel, in registers alone."""
