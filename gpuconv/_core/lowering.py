@@ -9,6 +9,8 @@ from .problem import Operands, Problem, Shape
 _LARGEST_DOUBLED_WINDOW = 1 << 20
 """Terms of one output. It bounds scratch, and is part of the reproducible results' bits."""
 
+_View = Callable[[Any], Any]
+
 
 class Allocator(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Any: ...
@@ -60,11 +62,14 @@ def real_problem(problem: Problem) -> Problem:
     )
 
 
-def run_complex(problem: Problem, operands: Operands[Any], device: Device) -> None:
+def run_complex(
+    problem: Problem, operands: Operands[Any], device: Device, view: _View = lambda _: None
+) -> None:
+    """`view` gives an array's parts as channels, if the device would rather not copy them."""
     if len(_complex_factors(problem)) < 2:
         _run_by_parts(problem, operands, device)
     elif _as_channels(problem):
-        _run_as_channels(problem, operands, device)
+        _run_as_channels(problem, operands, device, view)
     else:
         _run_four_products(problem, operands, device)
 
@@ -112,7 +117,9 @@ def _run_four_products(problem: Problem, operands: Operands[Any], device: Device
         device.copy(term, result, negate=(part == "imag") == problem.conjugate, add=True)
 
 
-def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) -> None:
+def _run_as_channels(
+    problem: Problem, operands: Operands[Any], device: Device, view: _View
+) -> None:
     """Make each channel two, and each weight the matrix ``[[re, -im], [im, re]]``.
 
     The transpose of that matrix is the conjugate's, so the real input gradient is the complex one.
@@ -137,16 +144,24 @@ def _run_as_channels(problem: Problem, operands: Operands[Any], device: Device) 
 
     source_role = _factors(problem)[0]
     source, result = getattr(operands, source_role), getattr(operands, problem.result)
+    views = view(source), view(result)
+    in_place = all(parts is not None and parts.dtype == real.dtype for parts in views)
     doubled_source, doubled_result = (
-        empty_planes(device, getattr(real.shapes, role), real.dtype, problem.channels_last)
-        for role in (source_role, problem.result)
+        views
+        if in_place
+        else (
+            empty_planes(device, getattr(real.shapes, role), real.dtype, problem.channels_last)
+            for role in (source_role, problem.result)
+        )
     )
-    device.copy(source.real, doubled_source[:, :, 0::2])
-    device.copy(source.imag, doubled_source[:, :, 1::2])
+    if not in_place:
+        device.copy(source.real, doubled_source[:, :, 0::2])
+        device.copy(source.imag, doubled_source[:, :, 1::2])
     planes = {source_role: doubled_source, problem.result: doubled_result}
     device.run(real, Operands.of(weight=weight, bias=bias, **planes))
-    device.copy(doubled_result[:, :, 0::2], result.real)
-    device.copy(doubled_result[:, :, 1::2], result.imag)
+    if not in_place:
+        device.copy(doubled_result[:, :, 0::2], result.real)
+        device.copy(doubled_result[:, :, 1::2], result.imag)
 
 
 def empty_planes(device: Allocator, shape: Shape, dtype: DType, channels_last: bool) -> Any:

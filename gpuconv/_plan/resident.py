@@ -10,7 +10,7 @@ from gpuconv._core.algorithm import Configuration
 from gpuconv._core.call import Call, View
 from gpuconv._core.problem import Operands
 from gpuconv._cuda import algorithms
-from gpuconv._cuda.algorithms import copy
+from gpuconv._cuda.algorithms import casting, copy
 from gpuconv._cuda.runtime import Runtime
 from gpuconv._cuda.runtime.program import Program, Replay
 from gpuconv._cuda.runtime.tensor import Tensor
@@ -38,7 +38,7 @@ def bench(call: Call, arrays: Sequence[Any], out: Any, gpu: Runtime) -> GpuBench
         for view, tensor in zip(views, tensors + results, strict=True):
             written = view.role == call.problem.result
             arranged = _arranged(view, tensor, call)
-            if arranged is None or (written and tensor.dtype != call.problem.dtype):
+            if arranged is None or (written and not casting.may_write(call.problem, tensor.dtype)):
                 if written:
                     scratch = call.allocate(program.empty, call.problem.dtype)
                     cast = scratch, tensor

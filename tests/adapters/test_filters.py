@@ -307,7 +307,7 @@ def test_an_integer_result_that_must_fit_is_not_checked():
     with simulated_gpu() as gpu:
         x, before = to_gpu(np.ones(40, "u2")), gpu.synchronisations
         ndimage.correlate1d(x, [1 / 7, 5 / 7])
-        assert gpu.synchronisations == before and len(gpu.launches) <= 2
+        assert gpu.synchronisations == before and len(gpu.launches) == 1
 
 
 @pytest.mark.slow

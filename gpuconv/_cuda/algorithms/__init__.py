@@ -67,7 +67,7 @@ class Recorder:
             return
         match rung(problem):
             case "complex":
-                run_complex(problem, operands, self)
+                run_complex(problem, operands, self, Tensor.parts_as_channels)
             case "circular":
                 self.run(*as_circular_convolution(problem, operands))
             case "folded":
