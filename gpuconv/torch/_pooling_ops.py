@@ -147,12 +147,7 @@ def _unpool_grad_backward(ctx: Any, grad: Tensor, indices: Tensor) -> Gradients:
     return (max_unpool(grad, indices, *ctx.options, ctx.shape[-_rank(ctx.options) :]),)
 
 
-_unpooling = partial(
-    _pooling,
-    save=lambda tensors, _: tensors[1:],
-    tangent=linear,
-    tags=[Tag.cudagraph_unsafe],  # A graph could not wait for the check of the indices.
-)
+_unpooling = partial(_pooling, save=lambda tensors, _: tensors[1:], tangent=linear)
 max_unpool = _unpooling(
     "max_unpool",
     "Tensor x, Tensor indices",
@@ -160,12 +155,13 @@ max_unpool = _unpooling(
     _unpool,
     allocate=results.unpool,
     backward=_unpool_backward,
+    tags=[Tag.cudagraph_unsafe],  # A graph could not wait for the check of the indices.
 )
 max_unpool_grad = _unpooling(
     "max_unpool_grad",
     "Tensor grad_output, Tensor indices",
     _UNPOOL,
-    gpuconv.max_unpool_grad,
+    indexed.max_unpool_grad_unchecked,  # The forward pass has checked.
     allocate=lambda y, indices, given: results.like(y, indices.shape, len(given["kernel_size"])),
     backward=_unpool_grad_backward,
 )
