@@ -15,6 +15,7 @@ from tests.support.case import real_numbers, whole_numbers
 from tests.support.checking import assert_same_bits, check_algorithms
 from tests.support.devices import on_each_device
 from tests.support.matrix import BY_NAME, CASES, select
+from tests.support.picks import labelled
 
 
 def _factors(case, numbers):
@@ -39,6 +40,13 @@ def _scale(array, exponent):
 def non_finite_data(case):
     operands, data, _, _ = _factors(case, whole_numbers)
     _sprinkle(data, [nan, inf, -inf, inf, nan])
+    return operands, True
+
+
+def infinite_last_cell(case):
+    """Most windows end before it, and taps that a kernel adds to them must not reach it."""
+    operands, data, _, _ = _factors(case, whole_numbers)
+    data.flat[-1] = inf
     return operands, True
 
 
@@ -153,6 +161,12 @@ QUICK = select("dense", "decoder", "conv_grad_input-depthwise_strided", "depthwi
 @on_each_device("case", LAYERS, quick=lambda case: case.quick and case in QUICK)
 def test_nan_and_infinity(device, case, only):
     _check(case, device, NON_FINITE, only)
+
+
+@on_each_device("case", select("conv-tap_blocks"), quick=lambda _: True, numpy=False)
+def test_the_taps_that_fill_a_last_block_reach_no_infinite_cell(device, case):
+    trials = [("an infinite last cell", *infinite_last_cell(case))]
+    assert check_algorithms(case, device, trials, ["tile"], labelled("taps=1024"))
 
 
 @on_each_device("case", LAYERS, quick=lambda case: str(case) == "conv-dense")

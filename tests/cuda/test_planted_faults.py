@@ -12,7 +12,7 @@ from tests.api import test_extreme_values as extreme
 from tests.simulator import replacing, simulated_gpu
 from tests.support.checking import check_algorithms, check_case
 from tests.support.matrix import BY_NAME
-from tests.support.picks import for_large_problems
+from tests.support.picks import by_model, for_large_problems, labelled
 
 
 class Planted(NamedTuple):
@@ -24,6 +24,7 @@ class Planted(NamedTuple):
     symptom: str
     values: object = None
     """From `test_extreme_values`, if ordinary numbers do not show the fault."""
+    pick: object = for_large_problems
 
 
 WRONG = "cells are wrong"
@@ -42,12 +43,42 @@ FAULTS = {
     "tile_trusts_absent_padding": Planted(
         "tile.cu", "saw_nan |= is_nan(value);", "",
         "conv_grad_input-depthwise_strided", "tile", WRONG, extreme.infinite_weights),
+    "tile_trusts_the_taps_that_fill_a_last_block": Planted(
+        "tile.cu", "(TRANSPOSED || TAP_BLOCKS);", "TRANSPOSED;",
+        "conv-tap_blocks", "tile", WRONG, extreme.infinite_last_cell, labelled("taps=1024")),
+    "tile_stores_wide_into_any_array": Planted(
+        "tile.cu", " && p.wide_stores", "",
+        "conv-filter_reflect", "tile", "misaligned|out of bounds|race", pick=by_model),
+    "staging_leaves_out_scattered_cells": Planted(
+        "staging.cuh", "x - left + right", "x - left + right + 1",
+        "conv-bank_uint16", "tile", f"{WRONG}|unwritten read|race", pick=by_model),
+    "staging_takes_wide_padding_for_narrow": Planted(
+        "staging.cuh", "(origin > -size && end < 2 * size)", "true",
+        "conv-filter_wide_padding", "tile", f"{WRONG}|out of bounds", pick=by_model),
+    "strip_reads_past_a_row": Planted(
+        "strip.cuh", "real && place.real);", "real);",
+        "conv-depthwise_planes", "strip", "out of bounds|race"),
+    "strip_pools_the_overhang": Planted(
+        "strip.cuh", "!OVERHANG || position < axis.end", "true",
+        "max_pool-reflected", "strip", WRONG),
+    "strip_starts_on_the_wrong_phase": Planted(
+        "strip.cu", "slide.up > 1 ? p.skews[axis] : 0", "0",
+        "conv_grad_input-depthwise_strided", "strip", f"{WRONG}|unwritten"),
+    "strip_trusts_absent_padding": Planted(
+        "strip.cu", "return zero == 0;", "return true;",
+        "conv_grad_input-depthwise_strided", "strip", WRONG, extreme.infinite_weights),
+    "strip_sums_rows_first_when_reproducible": Planted(
+        "strip.cu", "(OP == Op::mean && ANY_ORDER)", "OP == Op::mean",
+        "avg_pool-reproducible", "strip", "bits differ"),
+    "gather_keeps_the_second_index": Planted(
+        "gather.cu", "index = first[p.first_strides(cell)];", "",
+        "max_pool-separable", "separable", WRONG),
     "staging_does_not_wait": Planted(
         "staging.cuh", "await_stages<0>();", "",
         "conv-depthwise_last", "tile", "missing wait"),
     "split_restages_without_a_barrier": Planted(
         "split.cu", "if (n > slice) __syncthreads();", "",
-        "conv_grad_weight-depthwise_long_sum", "split", "shared race"),
+        "conv_grad_weight-depthwise_many_tiles", "split", "shared race", pick=by_model),
     "split_multiplies_cells_beyond_the_output": Planted(
         "split.cu", "(y < rows && x < columns)", "true",
         "conv_grad_weight-depthwise_planes", "split", WRONG, extreme.non_finite_data),
@@ -89,7 +120,7 @@ def test_the_matrix_catches(fault, monkeypatch):
                 "cuda",
                 [("extreme values", *fault.values(case))],
                 only,
-                pick=for_large_problems,
+                pick=fault.pick,
             )
         else:
-            check_case(case, "cuda", only, pick=for_large_problems)
+            check_case(case, "cuda", only, pick=fault.pick)

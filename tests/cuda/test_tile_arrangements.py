@@ -44,7 +44,7 @@ def test_every_arrangement(device, case):
         assert check_case(case, device, ["tile"], pick=labelled(arrangement))
 
 
-@on_each_device("case", CASES[:2], quick=lambda case: case is CASES[0], numpy=False)
+@on_each_device("case", CASES[:2], numpy=False)
 def test_the_taps_that_fill_a_last_block_add_nothing_to_infinite_cells(device, case):
     trials = [("non-finite data", *extreme.non_finite_data(case))]
     longest_blocks = arrangements(case, device)[-1]

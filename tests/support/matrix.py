@@ -116,6 +116,7 @@ conv("depthwise_3d_last", (1, 16, 7, 9, 10), (16, 1, 3, 3, 3), groups=16, paddin
 conv("depthwise_dilated", (1, 4, 40, 45), (4, 1, 3, 3), groups=4, dilation=(6, 4), padding="same")
 conv("depthwise_multiplier", (2, 4, 21, 24), (12, 1, 3, 3), groups=4, padding="full", **STORED_LAST)
 conv("depthwise_long_sum", (9, 2, 64, 68), (2, 1, 3, 3), groups=2, padding=1)
+conv("depthwise_many_tiles", (700, 2, 3, 4), (2, 1, 2, 2), groups=2)
 conv("depthwise_reproducible", (3, 4, 30, 33), (4, 1, 3, 5), "float16", groups=4, bias=True,
      **padded(2, "reflect"), **REPRODUCIBLE)
 conv("small_groups", (2, 24, 14, 14), (24, 4, 3, 3), groups=6, padding=1, bias=True)
