@@ -239,6 +239,15 @@ def test_the_kernels_compile(name):
         _check_compiles(CASES[name], card)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", REFERENCE_CARDS)
+@pytest.mark.parametrize(("dtype", "sigma"), [("f4", 17), ("u2", 15), ("f8", 8)])
+def test_the_widest_windows_compile(arch, dtype, sigma):
+    case = Case("gaussian_filter1d", (999, 1001), dtype, {"sigma": sigma, "axis": 0})
+    assert case.program(REFERENCE_CARDS[arch])
+    _check_compiles(case, REFERENCE_CARDS[arch])
+
+
 WRONG = "cells are wrong"
 FAULTS = {
     "slides_without_a_barrier": (

@@ -27,7 +27,7 @@ _ISSUE_RATE, _INTEGER_RATE, _ACCESS_RATE, _CONVERSION_RATE = 128, 64, 32, 16
 
 # These are estimates, from what NVRTC 13 makes of the kernel.
 _MAX_REGISTERS = 255
-_MAX_COLUMN_WORDS = 164
+_MAX_COLUMN_WORDS = 148
 """A column and its strip. Longer ones spill."""
 _MAX_UNROLLED = 3000
 """Arithmetic instructions in one kernel. So many compile in about a second."""
@@ -175,7 +175,7 @@ def _registers(work: _Work, rows: int) -> int:
     sums = (len(work.branches) * rows * planes + work.exchanged(rows)) * work.words
     if planes > 1:  # The rows' offsets, the next plane and the queue all stay.
         return 56 + tall + loaded + sums
-    if loaded + rows * work.words > _MAX_COLUMN_WORDS:
+    if loaded + rows * work.words * work.instructions > _MAX_COLUMN_WORDS:
         return _MAX_REGISTERS + 1
     # Addresses are worked out ahead of their loads, as far as there is room.
     return max(min(24 + loaded + 2 * tall // 3, _MAX_REGISTERS), 32 + loaded // 2 + 3 * sums // 4)
