@@ -17,6 +17,7 @@ from gpuconv._core.geometry import Axis, PaddingMode
 from gpuconv._core.problem import Kind, Operands, Problem
 from gpuconv._cpu import algorithms as cpu
 from gpuconv._cpu.algorithms import (
+    compiled,
     direct,
     forward,
     fourier,
@@ -26,8 +27,8 @@ from gpuconv._cpu.algorithms import (
     weight_gradient,
     winograd,
 )
+from gpuconv._cpu.algorithms.pooling import broadcast, gradients, separable, sliding
 from gpuconv._cpu.algorithms.pooling import direct as pooling
-from gpuconv._cpu.algorithms.pooling import gradients, separable, sliding
 from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.runtime import threads
 
@@ -40,6 +41,8 @@ LOW_LIMITS = [
     (forward, {"_KEPT_WEIGHT_BYTES": 1024}),
     (weight_gradient, {"_SUM_BYTES": 512}),
     (scatter, {"_CELLS": 64, "_MAX_CELLS": 8192}),
+    (compiled, {"_BLOCK_BYTES": 2048}),
+    (broadcast, {"_CELLS": 64}),
     (gemm, {"_MENDING_COST": 0}),
     (winograd, {"_BLOCK_BYTES": 2048}),
     (fourier, {"_TILE_BYTES": (4096,)}),

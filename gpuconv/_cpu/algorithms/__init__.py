@@ -19,6 +19,7 @@ from gpuconv._cpu.parts import run_in_parts
 from gpuconv._cpu.results import fill_with_bias
 
 from . import (
+    compiled,
     direct,
     fourier,
     gather,
@@ -31,8 +32,9 @@ from . import (
     winograd,
 )
 from .axes import on_axes, or_turned, with_axes, without_unit_axes
+from .compiled import jit
+from .pooling import broadcast, separable
 from .pooling import direct as pooling
-from .pooling import separable
 
 _PART_BYTES = 32 << 20
 _FOLD_BYTES = 144 << 20
@@ -116,8 +118,12 @@ _CONVOLUTION: dict[str, CpuAlgorithm] = {
 _POOLING: dict[str, CpuAlgorithm] = {
     "direct": _one_way(pooling.seconds, pooling.prepare),
     "gather": _GATHER,
+    "broadcast": _one_way(broadcast.seconds, broadcast.prepare),
     "separable": _one_way(separable.seconds, separable.prepare),
 }
+if jit.available():
+    _CONVOLUTION["compiled"] = _with_phases(compiled.ALGORITHM)
+    _POOLING["compiled"] = compiled.ALGORITHM
 
 
 def _best(problem: Problem) -> Run:

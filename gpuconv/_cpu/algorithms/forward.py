@@ -47,6 +47,7 @@ class Blocks(NamedTuple):
     """For each thread."""
     weight_bytes: int
     """For each block."""
+    uses_blas: bool = True
 
 
 def finite(array: Array) -> bool:
@@ -89,7 +90,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
             elif sink:
                 sink(operands, worker.block, sums, scratch)
 
-        run_blocks(work, grid, blocks.threads, blocks.scratch_bytes)
+        run_blocks(work, grid, blocks.threads, blocks.scratch_bytes, blocks.uses_blas)
         kept.clear()
         for block in spoilt:
             part, views = restrict(problem, operands, Region.of_y(block))
