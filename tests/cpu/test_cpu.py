@@ -243,3 +243,21 @@ def test_plans_keep_nothing_of_the_size_of_an_image():
     finally:
         tracemalloc.stop()
     assert kept < cells.nbytes
+
+
+def test_a_complex_weight_may_have_any_strides():
+    matrix = np.complex64([[3 - 1j, -2 - 3j], [1 + 2j, 2 + 3j]])
+    x, weight = np.ones((1, 1, 2), np.complex64), np.asfortranarray(matrix[..., None, None])
+    y = gpuconv.conv2d(x, weight, channels_last=True, device="cpu")
+    np.testing.assert_array_equal(y, x @ matrix.T)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("window", [(6, 20), (3, 2), (1, 10)])
+def test_averages_that_tile_their_input_broadcast_their_gradient(window, channels_last):
+    shape = (2, 6, 20, 3) if channels_last else (2, 3, 6, 20)
+    options = {"channels_last": channels_last, "precision": "reproducible"}
+    y = gpuconv.avg_pool2d(np.random.default_rng(0).random(shape, np.float32), window, **options)
+    y.flat[0] = -0.0
+    results = dict(every_algorithm(gpuconv.avg_pool_grad, y, shape, window, **options))
+    assert results["broadcast"].tobytes() == results["direct"].tobytes()

@@ -194,8 +194,8 @@ class _Host:
         source = 0 if source is None else source
         if add:
             (np.subtract if negate else np.add)(target, source, out=target)
-        elif negate:
-            np.negative(source, out=target, dtype=target.dtype.type)
+        elif negate:  # In NumPy 2.4, `negative` misreads some strides.
+            np.multiply(source, -1, out=target, dtype=target.dtype.type)
         else:
             target[...] = source
 
