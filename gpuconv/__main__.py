@@ -7,10 +7,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import gpuconv
+from gpuconv import ndimage, signal
 
 from ._core import disk
 from ._core.dtypes import Array
@@ -105,16 +107,51 @@ def _cases() -> Iterator[Case]:
     yield "holes", partial(gpuconv.conv2d, np.where(image > 1, np.nan, image), abs(taps), **holes)
 
 
+def _filter_cases() -> Iterator[Case]:
+    """The stand-ins that have kernels of their own. The first argument goes to the device."""
+    rng = np.random.default_rng(0)
+    volume = rng.integers(0, 2**16, (23, 19, 45), np.uint16)
+    image, ring = rng.integers(0, 9, (37, 301)).astype(np.float32), np.eye(31)[::-1] + np.eye(31)
+    ball = np.square(np.indices((5, 5, 5)) - 2).sum(axis=0) <= 4
+    modes: Any = "wrap", "constant", "mirror"
+    yield "gaussian", partial(ndimage.gaussian_filter, volume, 0.8, mode=modes)
+    yield "box", partial(ndimage.uniform_filter, volume, (5, 4, 7))
+    yield "minimum", partial(ndimage.minimum_filter, image, 5)
+    yield "sobel", partial(ndimage.sobel, image)
+    yield "top-hat", partial(ndimage.white_tophat, volume[0], footprint=ball[2])
+    yield "dilation", partial(ndimage.grey_dilation, volume, footprint=ball)
+    yield "sparse kernel", partial(ndimage.correlate, image, ring)
+    yield "resampling", partial(lambda x: signal.upfirdn(image[0, :40], x, 7, 5), image)
+
+
+def _on_gpu(call: "partial[Any]") -> Any:
+    gpu = runtime.require()
+    with patch.dict(os.environ, GPUCONV_DEVICE="cuda"):
+        return gpu.download(call.func(gpu.upload(call.args[0]), *call.args[1:], **call.keywords))
+
+
 def _fault(call: "partial[Any]", algorithm: str, expected: Array) -> str | None:
     """What is wrong with an algorithm's result, if anything."""
     try:
-        result = call(device="cuda", algorithm=algorithm)
+        result = call(device="cuda", algorithm=algorithm) if algorithm else _on_gpu(call)
     except Exception as error:  # Report it, and go on to the other algorithms.
         return f"raised {error!r}"
     # Transforms round even whole numbers, but by far less than the 1 that a lost term costs.
     allowed = 0.01 if call.keywords.get("precision") == "fast" else 0
-    wrong = np.count_nonzero(~(np.abs(result - expected) <= allowed))
+    wrong = np.count_nonzero(~(np.abs(result - (expected + 0.0)) <= allowed))
     return f"{wrong} of {expected.size} cells differ from the CPU's" if wrong else None
+
+
+def _trials() -> Iterator[tuple[str, "partial[Any]", str, Array]]:
+    """Each case with each of its algorithms, if it has a choice, and the CPU's result."""
+    for name, call in _cases():
+        expected = call(device="cpu")
+        plan = gpuconv.explain(call.func, *call.args, **call.keywords, device="cuda")
+        yield from ((name, call, algorithm, expected) for algorithm in plan.candidates)
+    for name, call in _filter_cases():
+        with patch.dict(os.environ, GPUCONV_DEVICE="cpu"):
+            expected = call()
+        yield name, call, "", expected
 
 
 def check() -> int:
@@ -127,12 +164,9 @@ def check() -> int:
     card = runtime.require().card()
     print(f"Comparing the {card.name} with the CPU. A first run compiles each kernel.")
     faults = []
-    for name, call in _cases():
-        expected = call(device="cpu")
-        plan = gpuconv.explain(call.func, *call.args, **call.keywords, device="cuda")
-        for algorithm in plan.candidates:
-            faults.append(fault := _fault(call, algorithm, expected))
-            print(f"{name:<20} {algorithm:<10} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+    for name, call, algorithm, expected in _trials():
+        faults.append(fault := _fault(call, algorithm, expected))
+        print(f"{name:<20} {algorithm:<10} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
     print(f"{faults.count(None)} of {len(faults)} agree.")
     return int(any(faults))
 

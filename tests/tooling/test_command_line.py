@@ -68,7 +68,7 @@ def test_check_reaches_every_algorithm(monkeypatch):
     monkeypatch.setattr(command_line, "_fault", lambda _, algorithm, __: reached.add(algorithm))
     with simulated_gpu(arch="sm_90"):
         command_line.check()
-    assert reached == set(algorithms.ALGORITHMS)
+    assert reached - {""} == set(algorithms.ALGORITHMS)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,7 @@ def test_check_fails_on_a_planted_fault(old, new, symptom, capsys, monkeypatch):
 
     cases = [case for case in command_line._cases() if case[0] == "reproducible"]
     monkeypatch.setattr(command_line, "_cases", lambda: cases)
+    monkeypatch.setattr(command_line, "_filter_cases", list)
     with simulated_gpu(mutate=replacing("direct.cu", old, new)):
         assert command_line.main(["check"]) == 1
     assert symptom in capsys.readouterr().out

@@ -7,7 +7,7 @@ from gpuconv._core.chain.arithmetic import Cells, TypedPass
 from gpuconv._core.dtypes import FLOAT32
 from gpuconv._core.passes import Pass as Window
 from gpuconv._core.passes import slack
-from gpuconv._cuda.runtime.compiler import _literal as literal
+from gpuconv._cuda.runtime.compiler import literal
 
 
 class Rounding(NamedTuple):

@@ -55,13 +55,13 @@ class Kernel:
 def _declaration(name: str, value: Any) -> str:
     if isinstance(value, np.dtype):
         return f"using {name} = {value.name}_t;"
-    return f"constexpr auto {name} = {_literal(value)};"
+    return f"constexpr auto {name} = {literal(value)};"
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
     """Named tuples become the structs of ``types.cuh``, and strings its enumerators."""
     if hasattr(value, "_asdict"):
-        fields = (f".{name} = {_literal(field)}" for name, field in value._asdict().items())
+        fields = (f".{name} = {literal(field)}" for name, field in value._asdict().items())
         return f"{type(value).__name__}{{{', '.join(fields)}}}"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
