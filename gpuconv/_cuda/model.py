@@ -44,6 +44,8 @@ SPARE_REGISTERS = 24
 SIMPLE_THREADS = 256
 """The block size of kernels whose threads work alone."""
 LAUNCH_SECONDS = 2e-6
+MENU_TRAFFIC = 0.5
+"""Menus are drawn up for this share of the bytes. Memory would hide what tells shapes apart."""
 WORTH_A_KERNEL_SECONDS = 20e-6
 """The least gain for which a layer compiles a kernel that only its smallest images would use."""
 ARRAY_STEP_SECONDS = 200e-6

@@ -35,7 +35,7 @@ def errors(case, device):
     if "weight" in operands:
         operands["weight"][...] = 1
     (expected,) = case.run({n: a.astype(float) for n, a in operands.items()}, device="cpu")
-    names = {"direct", "tile", "split", "separable"} & {
+    names = {"direct", "strip", "tile", "split", "separable"} & {
         *case.explain(operands, device=device).candidates
     }
     results = {name: case.run(operands, device=device, algorithm=name)[0] for name in names}

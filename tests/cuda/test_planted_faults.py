@@ -60,7 +60,7 @@ FAULTS = {
         "conv-depthwise_planes", "strip", "out of bounds|race"),
     "strip_pools_the_overhang": Planted(
         "strip.cuh", "!OVERHANG || position < axis.end", "true",
-        "max_pool-reflected", "strip", WRONG),
+        "avg_pool-replicated", "strip", WRONG),
     "strip_starts_on_the_wrong_phase": Planted(
         "strip.cu", "slide.up > 1 ? p.skews[axis] : 0", "0",
         "conv_grad_input-depthwise_strided", "strip", f"{WRONG}|unwritten"),

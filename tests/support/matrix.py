@@ -116,7 +116,7 @@ conv("depthwise_3d_last", (1, 16, 7, 9, 10), (16, 1, 3, 3, 3), groups=16, paddin
 conv("depthwise_dilated", (1, 4, 40, 45), (4, 1, 3, 3), groups=4, dilation=(6, 4), padding="same")
 conv("depthwise_multiplier", (2, 4, 21, 24), (12, 1, 3, 3), groups=4, padding="full", **STORED_LAST)
 conv("depthwise_long_sum", (9, 2, 64, 68), (2, 1, 3, 3), groups=2, padding=1)
-conv("depthwise_many_tiles", (700, 2, 3, 4), (2, 1, 2, 2), groups=2)
+conv("depthwise_many_tiles", (3000, 1, 3, 4), (1, 1, 2, 2))
 conv("depthwise_reproducible", (3, 4, 30, 33), (4, 1, 3, 5), "float16", groups=4, bias=True,
      **padded(2, "reflect"), **REPRODUCIBLE)
 conv("small_groups", (2, 24, 14, 14), (24, 4, 3, 3), groups=6, padding=1, bias=True)
@@ -244,7 +244,7 @@ max_pool("globe", (1, 2, 20, 36), (9, 11), stride=1, **padded("same", ("zeros", 
 min_pool("padded", (2, 3, 19, 22), (3, 3), stride=2, padding=1, quick="y", **CEIL, **INDICES)
 min_pool("wide", (1, 1, 30, 45), (11, 13), "uint16", stride=1, **padded("same", "symmetric"))
 min_pool("last", (1, 16, 9, 10), (2, 2), "float16", padding=1, **LAST)
-avg_pool("replicated", (2, 3, 18, 24), (3, 4), stride=2, count_include_pad=False, **CEIL,
+avg_pool("replicated", (2, 3, 18, 25), (3, 4), stride=2, count_include_pad=False, **CEIL,
          **padded(1, ("zeros", "replicate")))
 avg_pool("wide_padding", (1, 2, 3, 4), (2, 3), stride=1, **padded((7, 9), "symmetric"))
 # fmt: on

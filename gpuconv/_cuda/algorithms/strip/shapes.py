@@ -9,7 +9,7 @@ from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.problem import Shape
 from gpuconv._cuda.algorithms.slide import Slide, powers_of_two
-from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, STRIP, Card, overlapped
+from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, MENU_TRAFFIC, STRIP, Card, overlapped
 
 THREADS = 128
 
@@ -173,7 +173,7 @@ def menu(layer: Layer, typical: tuple[Shape, ...]) -> tuple[Strip, ...]:
         blocks = planes * prod(strip.counts(extents)) // strip.groups // THREADS
         ups = prod(slide.stride / slide.up for slide in layer.slides)
         nbytes = planes * prod(extents) * (layer.source_size * ups + layer.result_size)
-        return strip.seconds(layer.card, blocks, nbytes)
+        return strip.seconds(layer.card, blocks, nbytes * MENU_TRAFFIC)
 
     fitting = strips(layer)
     best = (

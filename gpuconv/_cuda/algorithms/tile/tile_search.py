@@ -12,7 +12,13 @@ from gpuconv._core.geometry import Axis, ceil_div, round_up
 from gpuconv._cuda.algorithms import params
 from gpuconv._cuda.algorithms.combine import Pass
 from gpuconv._cuda.algorithms.slide import Slide, powers_of_two, slide
-from gpuconv._cuda.model import L2_BYTES_PER_CLOCK, PARTIAL_SECTOR_COST, Card, overlapped
+from gpuconv._cuda.model import (
+    L2_BYTES_PER_CLOCK,
+    MENU_TRAFFIC,
+    PARTIAL_SECTOR_COST,
+    Card,
+    overlapped,
+)
 
 from .staging import Access, Box, Staged, Typical, stage, thread_grids
 
@@ -151,15 +157,14 @@ class Search:
         cells = self.channels * (1 / (up_y * up_x) if self.transposed else y.stride * x.stride)
         planes, area = typical.samples * self.groups, prod(typical.extents)
         phases = (y, up_y), (x, up_x * self.source.along_x)
+        nbytes = planes * area * (cells * self.source.itemsize + self.filters * self.result_size)
         similar = replace(
             self,
             axes=tuple(axis._replace(before=axis.before % n, mode="zeros") for axis, n in phases),
             wide_stores=True,
             planes=planes,
             extents=typical.extents,
-            nbytes=round(
-                planes * area * (cells * self.source.itemsize + self.filters * self.result_size)
-            ),
+            nbytes=round(nbytes * MENU_TRAFFIC),
         )
         return _search(similar)
 
