@@ -75,7 +75,7 @@ def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
     key = describe, x.shape, x.strides, x.dtype, out.dtype, where, device, key_of(options)
     step = _steps.get(key)
     if step is None:
-        job = _job(describe, x, out.dtype, options)
+        job = _job(describe, x, out.dtype, options).folded(x)
         caches.charge(_STEP_BYTES + job.nbytes)
         step = _steps[key] = _devices.prepare(job, x)
     try:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._api.dispatch import request
-from gpuconv._core.chain import arithmetic
+from gpuconv._core.chain import arithmetic, folding
 from gpuconv._core.chain.arithmetic import Cells, TypedFilter
 from gpuconv._core.dtypes import Array, DType, native, real_dtype
 from gpuconv._core.overlap import overlaps
@@ -39,6 +39,12 @@ class Job(NamedTuple):
     parts: tuple[Filter, ...]
     """One, or one for the real part and one for the imaginary."""
     dtype: DType
+
+    def folded(self, x: Any) -> "Job":
+        """The same job for arrays like `x`, with no window much longer than its axis."""
+        if not (x.size and x.ndim):
+            return self
+        return self._replace(parts=tuple(folding.folded(p, x.shape, x.dtype) for p in self.parts))
 
     @property
     def nbytes(self) -> int:

@@ -55,7 +55,7 @@ def explainable(function: F) -> F:
 def _plan(function: Callable[..., Any], /, input: Any, *args: Any, **kwargs: Any) -> Plan:
     x = as_array("input", input)
     job: _devices.Job = function(Probe(x.shape, x.dtype), *args, **kwargs)
-    filter = job.parts[0]
+    filter, job = job.parts[0], job.folded(x)
     device, why = _devices.choose_device(job, x)
     padding = tuple(_sides(filter, axis) for axis in range(x.ndim))
     axes = tuple(Axis(n, sum(p) + 1).fit(*p) for n, p in zip(x.shape, padding, strict=True))
