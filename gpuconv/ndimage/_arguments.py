@@ -14,7 +14,7 @@ from gpuconv._api.arrays import adopt_out
 from gpuconv._core import dtypes
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import PaddingMode
-from gpuconv._filters.devices import module_of
+from gpuconv._filters.devices import as_array, module_of
 
 Mode = Literal[
     "reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-constant", "grid-wrap"
@@ -79,7 +79,7 @@ def window_size(size: Any) -> int:
 
 
 def constant(cval: Any, dtype: DType, error: type[Exception] = TypeError) -> complex:
-    value = cval if type(cval) is float else np.asarray(cval).item()
+    value = cval if type(cval) is float else as_array("cval", cval).item()
     if not isinstance(value, int | float | complex):
         raise TypeError(f"cval={cval!r} must be a number")
     if isinstance(value, complex) and dtype.kind != "c":

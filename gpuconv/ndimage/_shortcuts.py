@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuconv._api.dispatch import request
-from gpuconv._core.dtypes import Array, DType
+from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.problem import Precision
 from gpuconv._cpu.chain import stencils
 from gpuconv._filters.filters import Border
@@ -23,7 +23,7 @@ _LEAST_CHAIN_CELLS = 1 << 13
 _MAX_CHAIN_TAPS = 64
 """Longer kernels may be worth an FFT."""
 _MAX_FACTOR = 2**16
-"""With weights and a `cval` no larger, float64 sums of 16-bit cells round as the general path's."""
+"""With a `cval` and a sum of absolute weights no larger, float64 holds the sums of 32-bit cells."""
 
 
 class Correlation(NamedTuple):
@@ -48,12 +48,14 @@ class Shortcut(NamedTuple):
 def find(x: Array, call: Correlation, skip: bool) -> Shortcut | None:
     """With `skip`, a weight of zero is no part of the window."""
     (padding, mode, fill, _), dtype = call.border, call.dtype
-    narrow = all(each.kind in "iu" and each.itemsize <= 2 for each in (x.dtype, dtype))
-    if not (dtype.kind == "f" or (narrow and abs(fill) <= _MAX_FACTOR)):
+    whole = is_whole(x.dtype) and is_whole(dtype)
+    if not (dtype.kind == "f" or (whole and abs(fill) <= _MAX_FACTOR)):
         return None
     if call.omit_nan or call.precision == "reproducible" or request({}).device == "cuda":
         return None
-    if not skip and x.size >= _LEAST_CHAIN_CELLS and max(call.taps) <= _MAX_CHAIN_TAPS:
+    # A chain would sum large 64-bit integers in Python's.
+    chains = not skip and not (whole and x.itemsize == 8)
+    if chains and x.size >= _LEAST_CHAIN_CELLS and max(call.taps) <= _MAX_CHAIN_TAPS:
         return Shortcut("chain", partial(_as_chain, call, call.taps.index(max(call.taps))))
     if stencils.suits(x.shape, call.taps):
         run = stencils.prepare(x.shape, tuple(padding), mode, fill.real, dtype)
@@ -63,7 +65,7 @@ def find(x: Array, call: Correlation, skip: bool) -> Shortcut | None:
 
 def _as_chain(call: Correlation, axis: int, x: Array, weights: Array, output: Any) -> Any:
     values, (padding, mode, fill, _) = tuple(weights.tolist()), call.border
-    if not all(abs(weight) <= _MAX_FACTOR for weight in values):
+    if not sum(map(abs, values)) <= _MAX_FACTOR:
         return None
     own = axis, values, padding[axis][0], mode
     return _calls.run(_linear.weighted, x, output, call.precision, "propagate", fill, *own)
@@ -72,7 +74,7 @@ def _as_chain(call: Correlation, axis: int, x: Array, weights: Array, output: An
 def _as_stencil(
     run: Callable[[Array, Array, Array], bool], dtype: DType, x: Array, weights: Array, output: Any
 ) -> Array | None:
-    if dtype.kind != "f" and max(map(abs, weights.tolist())) > _MAX_FACTOR:
+    if dtype.kind != "f" and sum(map(abs, weights.tolist())) > _MAX_FACTOR:
         return None
     out = np.empty(x.shape, dtype) if output is None else _arguments.output_array(output, x, dtype)
     return out if run(x, weights, out) else None

@@ -3,6 +3,7 @@
 from math import log2, prod
 from typing import NamedTuple
 
+from ..dtypes import FLOAT32
 from ..geometry import PaddingMode
 from ..partition import Block
 from ..passes import Footprint, Pass
@@ -27,7 +28,7 @@ def is_product(step: TypedPass) -> bool:
     window = step.window
     if not isinstance(window, Pass) or window.op != "sum" or step.dtype == PYTHON_INT:
         return False
-    return window.taps > 3 or not is_dyadic(window)
+    return window.taps > 3 or not (step.dtype == FLOAT32 or is_dyadic(window))
 
 
 def operations(step: TypedPass) -> float:

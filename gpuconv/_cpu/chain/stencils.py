@@ -6,14 +6,14 @@ come, and gives up on whatever is unusual in the result.
 
 from collections.abc import Callable
 from functools import partial
-from math import isfinite, prod
+from math import inf, isfinite, prod
 
 import numpy as np
 
 from gpuconv._core.caches import cached
 from gpuconv._core.chain.arithmetic import limits
 from gpuconv._core.chain.borders import border, fill
-from gpuconv._core.dtypes import FLOAT64, Array, DType
+from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import slack
 from gpuconv._core.problem import Pairs, Shape
@@ -38,7 +38,8 @@ def prepare(
 ) -> Callable[[Array, Array, Array], bool]:
     """What takes real `x`, flat weights and `out`, sums in float64, and says if it wrote `out`.
 
-    It does not if a cell is not finite, or a sum is beyond an integer `dtype` of 16 bits or less.
+    It does not if a cell is not finite, or if `dtype` is whole and a sum does not fit it or a cell
+    is beyond 32 bits.
     """
     taps = [sum(sides) + 1 for sides in padding]
     padded = prod(size + sum(sides) for size, sides in zip(shape, padding, strict=True))
@@ -79,19 +80,23 @@ class _Stencil:
 
         self._replay, self._padded = tape.replay, padded
         self._result = tape.view(sums, shape, steps)
-        self._limits = limits(dtype) if dtype.kind in "iu" else None
+        self._limits = limits(dtype) if dtype.kind in "iu" else (-inf, inf)
+        self._whole, self._bool = is_whole(dtype), dtype.kind == "b"
         self._dense = padded[: prod(shape)]
         self._dense_result = self._dense.reshape(shape)
-        self._slack = np.array(slack(1)[1])
+        self._relative, self._least, self._most = slack(prod(taps))
+        self._slack = np.array(self._least)
 
     def run(self, x: Array, weights: Array, out: Array) -> bool:
         self._replay((x,))
-        if self._limits is None and not isfinite(largest(self._padded)):
+        if not self._whole and not isfinite(largest(self._padded)):
+            return False
+        if self._whole and x.itemsize == 8 and largest(self._padded) > 2**32:
             return False
         for source, copy, shifted, sums in self._pieces:
             copy[...] = source
             weights.dot(shifted, sums)
-        if self._limits is None:
+        if not self._whole:
             out[...] = self._result
             return True
 
@@ -100,6 +105,11 @@ class _Stencil:
         least, most = dense.item(dense.argmin()), dense.item(dense.argmax())
         if not low - 0.5 < least <= most < high + 0.5:
             return False
-        dense += self._slack if least >= 0 else np.copysign(self._slack, dense)
+        allowance = self._slack
+        if max(-least, most) * self._relative > self._least:
+            allowance = np.clip(abs(dense) * self._relative, self._least, self._most)
+        dense += allowance if least >= 0 else np.copysign(allowance, dense)
+        if self._bool:
+            np.trunc(dense, out=dense)
         out[...] = self._dense_result
         return True
