@@ -22,8 +22,9 @@ from gpuconv._cpu.sums import FEW_TERMS
 from . import convolution, jit, pooling
 from .tables import MAX_STEP, Walk
 
-_BLOCK_BYTES = 1 << 20
-_MAX_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 3 << 20
+"""Measured on two Zen 5 cores: smaller blocks fit L2, but lose more by waiting for the GIL."""
+_MAX_BLOCK_BYTES = 12 << 20
 _SMALL_BYTES = 1 << 20
 _COMPILING_SECONDS = 1.0
 """Counted against calls whose operands are smaller, so that they never wait for the compiler."""

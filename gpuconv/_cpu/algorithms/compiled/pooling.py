@@ -94,6 +94,7 @@ def _gradient(problem: Problem, walk: Walk, pool: Loop | None, add: Loop, block:
     pairs = zip(reached, windows.axes, strict=True)
     in_box = trailing(range(some.start + a.before, some.stop + a.before) for some, a in pairs)
     gaps, padded = tuple(reached) != block[3:], any(axis.before > 0 for axis in windows.axes)
+    exact = tuple(axis.reach for axis in windows.axes) == block[3:] and not gaps
     divisor, blank = divisors(problem, outputs), worst(problem) if pool else 0
 
     def add_to_winners(operands: Operands[Any], pool: Loop, sums: Flat, scratch: Scratch) -> None:
@@ -102,7 +103,10 @@ def _gradient(problem: Problem, walk: Walk, pool: Loop | None, add: Loop, block:
         )
         if padded and not y.cells.min() > blank:
             np.copyto(taps.array, _first_real_taps(windows), where=y.array == blank)
-        copy(y.array, operands.y[windows.index])
+        given = windows.read(operands.y, scratch)
+        if given.steps != taps.steps:  # One table serves both.
+            copy(y.array, given.array)
+        y = given if given.steps == taps.steps else y
         add(*windows.tables(sums, y), y.cells, taps.cells, sums.cells, sums.cells)
 
     def add_shares(operands: Operands[Any], sums: Flat, scratch: Scratch) -> None:
@@ -111,6 +115,11 @@ def _gradient(problem: Problem, walk: Walk, pool: Loop | None, add: Loop, block:
         add(*windows.tables(sums, y), y.cells, y.cells, sums.cells, sums.cells)
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
+        target = operands.x[index]
+        # Winners are added one by one, so they need no room past the last cell.
+        if pool and exact and target.dtype == problem.dtype and windows.usable(target):
+            target.fill(0)
+            return add_to_winners(operands, pool, windows.flat(target), scratch)
         sums = windows.box("gradient", scratch)
         sums.cells.view(np.uint8).fill(0)
         if pool:
@@ -118,7 +127,7 @@ def _gradient(problem: Problem, walk: Walk, pool: Loop | None, add: Loop, block:
         else:
             add_shares(operands, sums, scratch)
         if gaps:
-            operands.x[index] = 0
+            target[...] = 0
         write(sums.array[in_box], operands.x[(*index[:3], *slices(reached))], problem.dtype)
 
     return work

@@ -153,14 +153,14 @@ class Windows:
             self.walk, self.lanes, self._counts, self._unfolded, x.steps, y.steps, shared
         )
 
-    def _usable(self, array: Array) -> bool:
+    def usable(self, array: Array) -> bool:
         """Whether the loops can walk over it where it is."""
         along = 1 if self.walk.across else -1
         adjacent = array.strides[along] == array.itemsize or array.shape[along] == 1
         plain = array.dtype == self.walk.dtype and array.flags.aligned
         return plain and adjacent and min(array.strides) >= 0
 
-    def _flat(self, array: Array, cells: Array | None = None) -> Flat:
+    def flat(self, array: Array, cells: Array | None = None) -> Flat:
         if cells is None:
             stored = array.transpose(self._order)
             dense = stored.flags.c_contiguous
@@ -174,17 +174,17 @@ class Windows:
     def box(self, name: str, scratch: Scratch) -> Flat:
         """Scratch for the padded input. The unused lanes of its last slot have room too."""
         cells = scratch.array(name, (prod(self._held) + self._slack,), self.walk.dtype)
-        return self._flat(arranged(cells, self._held, self._order), cells)
+        return self.flat(arranged(cells, self._held, self._order), cells)
 
     def padded(self, x: Array, blank: Any, scratch: Scratch) -> Flat:
         """The padded input, from the whole of `x`."""
         scratch.checkpoint()
         planes = x[self.index[:2]]
-        if self._patch.view is not None and self._usable(view := planes[self._patch.view]):
+        if self._patch.view is not None and self.usable(view := planes[self._patch.view]):
             starts = (*(some.start for some in self.block[:2]), 0, *(-a.before for a in self.axes))
             start = sum(map(int.__mul__, starts, x.strides)) // x.itemsize
             if start + _span(view) + self._slack <= _span(x):
-                return self._flat(
+                return self.flat(
                     view, as_strided(view, (_span(view) + self._slack,), (x.itemsize,))
                 )
         box = self.box("patch", scratch)
@@ -193,9 +193,9 @@ class Windows:
 
     def outputs(self, name: str, scratch: Scratch, like: Array | None = None) -> Flat:
         """Room for the block: `like` itself, if that will do."""
-        if like is not None and self._usable(like):
-            return self._flat(like)
-        return self._flat(scratch.array(name, self.shape, self.walk.dtype, self._order))
+        if like is not None and self.usable(like):
+            return self.flat(like)
+        return self.flat(scratch.array(name, self.shape, self.walk.dtype, self._order))
 
     def read(self, y: Array, scratch: Scratch) -> Flat:
         """The block, from the whole of `y`."""
