@@ -9,10 +9,11 @@ template <class T, int M, int N>
 struct MmaSums {
   static constexpr int OWN_ROWS = 2 * M, OWN_COLUMNS = 2 * N;
   int top, left;
+  int lane = threadIdx.x % 32;
   T tiles[M][N][4] = {};
 
-  __device__ int row(int r) const { return top + 8 * r + threadIdx.x % 32 / 4; }
-  __device__ int column(int c) const { return left + c / 2 * 8 + threadIdx.x % 4 * 2 + c % 2; }
+  __device__ int row(int r) const { return top + 8 * r + lane / 4; }
+  __device__ int column(int c) const { return left + c / 2 * 8 + lane % 4 * 2 + c % 2; }
   __device__ T& operator()(int r, int c) { return tiles[r / 2][c / 2][r % 2 * 2 + c % 2]; }
 };
 

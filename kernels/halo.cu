@@ -143,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   block.tabulate(shared.tables, bias);
   __syncthreads();
 
-  Sums sums{int(threadIdx.x / 32 * WARP_ROWS), 0};
+  Sums sums = Multiplier::own_sums();
   const Multiplier core(tables, shared.factors.halo, sums);
   sweep<false>(shared, block, source, weights,
                [&](const Factors& from) { core.multiply(sums, from); });

@@ -30,6 +30,8 @@ struct MmaCore {
   const int lane = threadIdx.x % 32;
   const Words* rows[M];  // those that this lane names to `ldmatrix`
 
+  __device__ static Sums own_sums() { return {int(threadIdx.x / 32 * WARP_ROWS), 0}; }
+
   __device__ MmaCore(const Tables& tables, const Halo& halo, const Sums& sums) {
 #pragma unroll
     for (int m = 0; m < M; ++m)
@@ -58,16 +60,16 @@ struct MmaCore {
   __device__ void multiply(Sums& sums, const Factors& from) const {
     const int own = opaque(lane / 8 % 2 * PARTS * COLUMNS + lane % 8 + lane / 16 * 8);
     const Words* columns = from.weights.vectors + own;
-    int taps[STEPS];
-#pragma unroll
-    for (int step = 0; step < STEPS; ++step) taps[step] = from.positions[2 * step + lane / 16];
-#pragma unroll
+    // A step of three products is long enough by itself, and unrolling several would spill.
+    constexpr int UNROLL = TF32X3 ? 1 : STEPS;
+#pragma unroll UNROLL
     for (int step = 0; step < STEPS; ++step) {
+      const int tap = from.positions[2 * step + lane / 16];
       unsigned a[M][PARTS][4];
 #pragma unroll
       for (int i = 0; i < M * PARTS; ++i) {
         const int m = i / PARTS, part = i % PARTS;
-        load_matrices<false>(a[m][part], rows[m] + taps[step] + part * PART_PITCH);
+        load_matrices<false>(a[m][part], rows[m] + tap + part * PART_PITCH);
       }
 #pragma unroll
       for (int first = 0; first < N; first += 2) {  // One `ldmatrix` serves two tiles of columns.
@@ -94,6 +96,13 @@ struct MmaCore {
 template <class T>
 struct FmaCore {
   const Words* rows[Sums::OWN_ROWS];
+
+  // A 16-byte load is twice as fast if each lane shares it with lane ^ 1, or each with lane ^ 2.
+  // Exchanging two bits of the lane gives the rows one of those, and the columns the other.
+  __device__ static Sums own_sums() {
+    const int lane = threadIdx.x % 32;
+    return {int(threadIdx.x / 32 * WARP_ROWS), 0, (lane & ~6) | (lane & 2) << 1 | (lane & 4) >> 1};
+  }
 
   __device__ FmaCore(const Tables& tables, const Halo& halo, const Sums& sums) {
 #pragma unroll

@@ -16,8 +16,8 @@ struct Params {
   Columns columns;
   TapMap axes[RANK];
   Strides weight_strides;
-  Divisor channels;  // of a group
-  Divisor chunks, slabs, block_columns, column_blocks;
+  Index channels;  // of a group
+  Divisor chunks, slabs, column_pairs, column_blocks;
   Index planes, threads;
 };
 static_assert(MATCHES_PYTHON(Params{}));
@@ -27,9 +27,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                         Words* __restrict__ packed, const __grid_constant__ Params p) {
   Index n = thread_number();
   if (unneeded(flag) || n >= p.threads) return;
-  const Index chunk = p.chunks.peel(n), slab = p.slabs.peel(n), own = p.block_columns.peel(n);
+  // Two neighbouring threads fill a sector, and the pairs run along the taps, as a weight does.
+  const Index parity = n & 1;
+  n >>= 1;
+  const Index chunk = p.chunks.peel(n), slab = p.slabs.peel(n);
+  const Index own = 2 * p.column_pairs.peel(n) + parity, width = 2 * p.column_pairs.value;
   const Index row = (n * p.slabs.value + slab) * p.chunks.value + chunk;
-  const Column column = p.columns(p.column_blocks.peel(n) * p.block_columns.value + own);
+  const Column column = p.columns(p.column_blocks.peel(n) * width + own);
   const Index group = n * p.columns.bundled.value + column.group;
 
   Index plane = chunk;
@@ -37,22 +41,24 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int a = RANK - 1; a >= 0; --a) taps[a] = p.axes[a].taps.peel(plane);
 
+  const Index first_channel = (slab * p.planes + plane) * CHUNK - column.group * p.channels;
   Vector<Factor, CHUNK> cells;
 #pragma unroll
   for (int i = 0; i < CHUNK; ++i) {
-    Index owner = (slab * p.planes + plane) * CHUNK + i % TAP_CELLS;
-    Cell cell{group, column.filter, p.channels.peel(owner), {}};
-    bool real = column.real && plane < p.planes && owner == column.group;
+    const Index channel = first_channel + i % TAP_CELLS;
+    Cell cell{group, column.filter, channel, {}};
+    bool real = column.real && plane < p.planes && channel >= 0 && channel < p.channels;
 #pragma unroll
     for (int a = 0; a < RANK; ++a) {
       const TapMap& axis = p.axes[a];
       const Index tap = a == RANK - 1 ? taps[a] * FOLD + i / TAP_CELLS : taps[a];
       const Index reach = axis.first + tap * axis.step + column.remainder[a];
       cell.point[a] = max(reach, Index(0));
-      real &= reach >= 0 && axis.spacing.peel(cell.point[a]) == 0 && cell.point[a] < axis.count;
+      if (TRANSPOSED) real &= reach >= 0 && axis.spacing.peel(cell.point[a]) == 0;
+      real &= cell.point[a] < axis.count;
     }
-    const Factor value = convert<Factor>(real ? weight[p.weight_strides(cell)] : Weight{});
+    const Factor value = convert<Factor>(*address_if(real, weight, p.weight_strides(cell)));
     cells[i] = !real ? absent_weight<Factor>() : convert<Sum>(value) == 0 ? Factor{} : value;
   }
-  store_chunk(packed + row * PARTS * p.block_columns.value + own, p.block_columns.value, cells);
+  store_chunk(packed + row * PARTS * width + own, width, cells);
 }

@@ -21,6 +21,9 @@ __device__ inline int opaque(int value) {
   return value;
 }
 
+// Emits nothing, but keeps the compiler from moving work on `value` across this point.
+__device__ inline void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
 // ---- Conversions. Those that narrow round to nearest, ties to even, unless they say otherwise.
 
 __device__ inline float float16_to_float(unsigned short bits) {
@@ -187,9 +190,6 @@ template <int PENDING>
 __device__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-
-// Emits nothing, but keeps the compiler from moving a use of `value` across a fence or a wait.
-__device__ inline void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 #define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)

@@ -37,5 +37,8 @@ __device__ void mma_tf32x3(Float (&sum)[4], const unsigned (&a_high)[4], const u
   mma_tf32(run, a_high, b_low);
   mma_tf32(run, a_high, b_high);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sum[i] += run[i];
+  for (int i = 0; i < 4; ++i) {
+    sum[i] += run[i];
+    pin_register(sum[i]);  // Or else the additions are put off, and the runs spill.
+  }
 }

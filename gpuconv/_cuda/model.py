@@ -21,11 +21,11 @@ class Rates(NamedTuple):
 RATES = {
     75: Rates(64, 2, 512, 0),
     80: Rates(64, 32, 1024, 64),
-    86: Rates(128, 2, 512, 2),
+    86: Rates(128, 2, 256, 2),  # GeForce; workstation cards have twice the tensor rate.
     90: Rates(128, 64, 2048, 128),
     100: Rates(128, 64, 2048, 64),
     103: Rates(128, 2, 2048, 2),
-    110: Rates(128, 2, 512, 2),
+    110: Rates(128, 2, 256, 2),
 }
 
 # Everything from here to the first function is an estimate. The per-candidate times of
@@ -33,9 +33,6 @@ RATES = {
 EFFICIENCY = {
     "memory": 0.9,
     "issue": 0.95,
-    "fma": 0.7,
-    "mma": 0.45,
-    "wgmma": 0.65,
 }
 """The share of its peak that each resource is expected to reach."""
 INT64_RATE = 16
@@ -89,6 +86,35 @@ STRIP = StripCosts({"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 5,
 def filling_slices(boxes: int, wave: int) -> int:
     """Slices of each of a few sums: one wave of blocks, or so many that the last hardly matters."""
     return wave // boxes if 4 * boxes <= wave else ceil_div(4 * wave, boxes)
+
+
+class GemmCosts(NamedTuple):
+    """Of ``halo.cu`` and ``gemm.cu``. Their instruction counts stand beside their tilings."""
+
+    mma_share: float = 0.95
+    mma_ceiling: int = 1200
+    """Multiply-adds a clock. Hopper gives its full rate only to `wgmma`."""
+    wgmma_share: float = 0.75
+    wait_clocks: int = 600
+    """For loads, some of which L2 serves."""
+    burst_bytes: int = 128
+    """A clock, while a block waits for them."""
+    barrier_clocks: int = 100
+    loop_clocks: float = 1.35
+    """For each instruction of a main loop, if its warp runs alone."""
+    stall_clocks: int = 3
+    """For each instruction outside a main loop, where most wait for the one before."""
+    chunk_clocks: float = 0.5
+    """To stage 16 bytes of a halo."""
+    run_positions: int = 10
+    """As costly to stage as a run of a box is to start: it cuts sectors and banks."""
+    tap_by_tap: float = 1.2
+    """The time of a product in ``gemm.cu``, as a multiple of that on a halo."""
+    phased_stores: float = 1.4
+    """A factor on the time that L2 takes for a stride phase's partly written sectors."""
+
+
+GEMM = GemmCosts()
 
 
 def _blocks_in_registers(threads: int, registers: int) -> int:

@@ -11,9 +11,10 @@ from gpuconv._core.geometry import Axis
 from gpuconv._core.lowering import real_problem
 from gpuconv._core.problem import Operands, Problem
 
-from .algorithms import job_of, record
+from .algorithms import dense_tensors, job_of, record
 from .algorithms.favourite import UNPROVEN as UNPROVEN
-from .algorithms.gemm import gemm
+from .algorithms.gemm import cores, gemm
+from .algorithms.task import Task
 from .model import Card
 from .runtime import compiler
 from .runtime.device import Runtime
@@ -24,30 +25,25 @@ TENSOR_CORES = ("mma", "tf32x3", "wgmma")
 
 _SUMMED = {
     "conv": (("x", 2), ("weight", 2)),
-    "grad_input": (("y", 2), ("weight", 1)),
     "grad_weight": (("x", 0), ("y", 0)),
 }
 """Each factor, and its axis of those that are summed over."""
 
 
-def _trial(algorithm: str, problem: Problem, card: Card) -> Problem:
-    """A small problem on the same kernel and core, with ragged tiles in every direction."""
+def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, bool]:
+    """A small problem on the same core, ragged in every direction, and whether it takes a halo."""
     real = real_problem(problem)
-    dtypes = Operands.of(x=real.dtype, y=real.dtype, weight=real.dtype)
+    dtype = cores.factor_dtype(real) if algorithm == "mma" else real.dtype
+    dtypes = Operands.of(x=dtype, y=dtype, weight=dtype)
     axes = Axis(9, 3).fit(1, 1), Axis(10, 3).fit(1, 0)
     trial = Problem("conv", axes, 2, 1, 24, 136, dtypes, precision=real.precision)
     if real.kind == "grad_weight":
-        return trial.but(kind="grad_weight")
+        return trial.but(kind="grad_weight"), False
     try:
         on_halo = gemm.takes_halo(algorithm, real, card)
     except Unsupported:  # Then it only runs a rewritten form of the problem.
         on_halo = False
-    if on_halo:
-        return trial
-    # Most of its stride phases have no taps, so it goes tap by tap.
-    return trial.but(
-        kind="grad_input", axes=(Axis(17, 1, 2).fit(0, 0), Axis(19, 3, 2, 2).fit(2, 0))
-    )
+    return trial, on_halo
 
 
 def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool | None:
@@ -58,16 +54,13 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     if algorithm not in TENSOR_CORES:
         return True
     card = gpu.card()
-    trial = _trial(algorithm, problem, card)
-    key = card, trial
+    trial, on_halo = _trial(algorithm, problem, card)
+    key = card, trial, on_halo
     if (algorithm, key) in gpu.verdicts:
         return gpu.verdicts[algorithm, key]
-    programs = {
-        name: record(card, job_of(trial), Configuration(name)) for name in (algorithm, "direct")
-    }
-    kernel = next(
-        step.kernel for step in programs[algorithm].launches if step.kernel.name in ("gemm", "halo")
-    )
+    checked = Program(card)
+    gemm.record_trial(algorithm, Task(checked, trial, dense_tensors(trial)), on_halo)
+    kernel = next(step.kernel for step in checked.launches if step.kernel.name in ("gemm", "halo"))
     name = "check-" + re.sub(r"\W", "-", f"{card.name} {gpu.driver_version()}")
     outcomes = [data for _, data in compiler.stored(kernel, name) if data in (b"pass", b"fail")]
     if not run:
@@ -78,8 +71,9 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
         return None
     else:
         try:
+            direct = record(card, job_of(trial), Configuration("direct"))
             found, wanted = (
-                _result(gpu, trial, programs[n], kernel["TF32X3"]) for n in (algorithm, "direct")
+                _result(gpu, trial, one, kernel["TF32X3"]) for one in (checked, direct)
             )
             passed = bool(np.array_equal(found, wanted))
         except gpu.out_of_memory:

@@ -22,15 +22,15 @@ HALO = {
         "halo.cu", "__syncthreads();  // This stage", "// This stage", "conv-dense", "gemm", RACE),
     "restages_without_a_barrier": Planted(
         "halo.cu", "__syncthreads();  // Nothing reads the halo", "// Nothing reads the halo",
-        "conv-dense", "gemm", RACE),
+        "conv-dense_deep", "gemm", RACE),
     "waits_for_one_stage_too_few": Planted(
         "halo.cu", "await_stages<AHEAD - 1>();", "await_stages<AHEAD>();",
         "conv-dense", "gemm", "missing wait"),
     "does_not_wait_for_its_copies": Planted(
         "halo_loader.cuh", "await_stages<0>();", "", "conv-bundles", "mma", "missing wait"),
     "mixes_the_groups_of_a_bundle": Planted(
-        "halo_weights.cu", "owner == column.group", "owner <= column.group",
-        "conv-bundles", "mma", WRONG),
+        "halo_weights.cu", "channel >= 0 &&", "channel >= -p.channels &&",
+        "conv-bundles", "mma", f"{WRONG}|out of bounds"),
     "stores_past_the_last_remainder": Planted(
         "halo_geometry.cuh", "remainder >= p.axes[a].tail", "remainder > p.axes[a].tail",
         "conv_transpose-decoder", "gemm", f"{WRONG}|out of bounds|race"),

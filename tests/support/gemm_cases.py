@@ -31,6 +31,9 @@ CASES = [
     _transposed("wide_strides", (1, 8, 2, 1, 2), (8, 2, 9, 3, 16), "float16", stride=(9, 4, 16),
                 layout="last"),
     _transposed("one_window", (3, 24, 1, 1), (24, 5, 7, 6), padding=(1, 0), bias=True),
+    # 16-bit factors stay on tensor cores for a float32 result.
+    _conv("wide_result", (1, 16, 7, 9), (16, 16, 3, 3), "float16 float16 float32", bias=True,
+          precision="fast"),
     # Taps so far apart that each has a run of its own in the halo.
     _conv("far_taps", (1, 8, 40, 45), (8, 8, 3, 2), dilation=(17, 33), stride=(1, 2), padding=2),
 ]

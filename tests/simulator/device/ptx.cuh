@@ -8,6 +8,7 @@ Shared& shared_memory() {
 }
 
 inline int opaque(int value) { return value; }
+inline void pin_register(float&) {}
 
 inline unsigned shared_address(const void* pointer) { return simulator::shared_address(pointer); }
 
@@ -71,8 +72,6 @@ void wgmma_wait() {
   static_assert(PENDING >= 0);
   simulator::wgmma_wait(PENDING);
 }
-
-inline void pin_register(float&) {}
 
 inline void wgmma_float16(float (&sum)[64], unsigned long long a, unsigned long long b, bool add) {
   simulator::wgmma(simulator::Format::float16, sum, a, b, add);

@@ -7,13 +7,9 @@ from typing import NamedTuple
 from gpuconv._core import caches
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._core.problem import Shape
+from gpuconv._cuda.model import GEMM
 
 from .layers import Slide
-
-_POSITION_COST = 0.25
-"""Of staging a position, as a share of a row's multiplying and storing. An estimate."""
-_RUN_COST = 2.5
-"""Of starting a run along the last axis, in rows: it cuts sectors and banks. An estimate."""
 
 
 class Box(NamedTuple):
@@ -32,7 +28,10 @@ def _even(extent: int, most: int) -> int:
 def _sides(extent: int, room: int, fine: bool) -> set[int]:
     """Those worth trying along one axis."""
     if not fine:
-        return {_even(extent, min(room, most)) for most in (4, 8, 16, room)}
+        return {
+            _even(extent, min(room, most))
+            for most in (4, 8, ceil_div(room, 3), ceil_div(room, 2), room)
+        }
     sides = {_even(extent, min(room, most)) for most in (8, 16, 24, 32, 64, room)}
     return sides | {round_up(side, 8) for side in sides if round_up(side, 8) <= min(room, extent)}
 
@@ -59,11 +58,16 @@ def _boxes(
 
 
 @caches.cached
-def best_box(slides: tuple[Slide, ...], extents: Shape, rows: int, capacity: int) -> Box:
-    """For `extents` of ``(samples, *outputs)``. The capacity must hold one window."""
+def best_box(
+    slides: tuple[Slide, ...], extents: Shape, rows: int, capacity: int, position_cost: float
+) -> Box:
+    """For `extents` of ``(samples, *outputs)``. The capacity must hold one window.
+
+    `position_cost` is that of staging a position, as a share of multiplying a row.
+    """
 
     def cost(box: Box) -> float:
         runs = prod(box.shape[:-1]) * (1 if box.shape[-1] % 8 == 0 else 1.5)
-        return box.count * (rows + _POSITION_COST * box.positions + _RUN_COST * runs)
+        return box.count * (rows + position_cost * (box.positions + GEMM.run_positions * runs))
 
     return min(_boxes((Slide(1, 1, 1), *slides), extents, rows, capacity), key=cost)

@@ -5,9 +5,7 @@ from typing import NamedTuple
 from gpuconv._core.algorithm import require
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_half
 from gpuconv._core.problem import Problem
-from gpuconv._cuda.model import Card
-
-from .costs import MMA_CEILING, MMA_SHARE, WGMMA_SHARE
+from gpuconv._cuda.model import GEMM, Card
 
 
 class Tile(NamedTuple):
@@ -44,6 +42,10 @@ class Core(NamedTuple):
         """Terms in one tile."""
         return 8 * self.chunk // (1 + self.tf32x3)
 
+    def clocks(self, products: float) -> float:
+        """Of the multipliers, unless they are as quick as instructions can be issued."""
+        return 0 if self.name == "fma" and self.rate >= 128 else products / self.rate
+
     def threads(self, tile: Tile) -> int:
         teams = tile.rows // tile.warp_rows * (tile.columns // tile.warp_columns)
         return teams * (128 if self.name == "wgmma" else 32)
@@ -75,14 +77,24 @@ def fma(problem: Problem, card: Card) -> Core:
 
 
 def _mma_rate(card: Card) -> float:
-    return min(card.rates.tensor16 * MMA_SHARE, MMA_CEILING)
+    return min(card.rates.tensor16 * GEMM.mma_share, GEMM.mma_ceiling)
+
+
+def factor_dtype(problem: Problem) -> DType:
+    """16-bit factors keep their dtype for a wider result only where the sums may drift."""
+    first, second = (
+        getattr(problem.dtypes, role) for role in {"x", "y", "weight"} - {problem.result}
+    )
+    narrow = first == second and is_half(first) and problem.dtype == FLOAT32
+    dtype: DType = first if narrow and problem.precision == "fast" else problem.dtype
+    return dtype
 
 
 def mma(problem: Problem, card: Card) -> Core:
-    factor, rate = problem.dtype, _mma_rate(card)
+    factor, rate = factor_dtype(problem), _mma_rate(card)
     require(card.arch >= (75 if factor.name == "float16" else 80))
     if factor == FLOAT64:
-        return Core("mma", factor, card.rates.tensor64 * MMA_SHARE, _MMA_FLOAT64)
+        return Core("mma", factor, card.rates.tensor64 * GEMM.mma_share, _MMA_FLOAT64)
     require(is_half(factor) or (factor == FLOAT32 and problem.precision == "fast"))
     return Core("mma", factor, rate * 2 / factor.itemsize, _MMA)
 
@@ -98,7 +110,7 @@ def tf32x3(problem: Problem, card: Card) -> Core:
 
 def wgmma(problem: Problem, card: Card) -> Core:
     require(card.arch == 90 and problem.kind != "grad_weight")
-    factor, rate = problem.dtype, card.rates.tensor16 * WGMMA_SHARE
+    factor, rate = problem.dtype, card.rates.tensor16 * GEMM.wgmma_share
     if factor == FLOAT32 and problem.precision != "fast":
         return tf32x3(problem, card)._replace(name="wgmma", rate=rate / 6, tiles=_WGMMA[:2])
     require(is_half(factor) or factor == FLOAT32)

@@ -1,19 +1,9 @@
-"""The time of a GEMM's launch, from what one block does. Every constant is an estimate."""
+"""The time of a GEMM's launch, from what one block does."""
 
 from typing import NamedTuple
 
 from gpuconv._core.geometry import ceil_div
-from gpuconv._cuda.model import LAUNCH_SECONDS, Card
-
-MMA_SHARE = 0.95
-MMA_CEILING = 1200
-WGMMA_SHARE = 0.75
-MEMORY_SHARE = 0.9
-L2_BYTES_PER_CLOCK = 30
-PORT_BYTES_PER_CLOCK = 64
-LATENCY_CLOCKS = 600
-BARRIER_CLOCKS = 100
-STALL_CLOCKS = 3
+from gpuconv._cuda.model import EFFICIENCY, GEMM, L2_BYTES_PER_CLOCK, LAUNCH_SECONDS, Card
 
 
 class Work(NamedTuple):
@@ -44,11 +34,14 @@ def launch_seconds(card: Card, work: Work, *, blocks: int, resident: int, nbytes
     """Resident blocks share a multiprocessor's pipes, and fill one another's waits."""
     warps, turns = work.threads / 32, ceil_div(blocks, card.multiprocessors)
     pipes = _norm(3, work.multiplying, (work.looping + work.other) / 4, work.wavefronts)
-    loop = max(work.multiplying, work.looping / min(warps, 4)) + work.barriers * BARRIER_CLOCKS
-    life = max(pipes, loop + work.other / warps * STALL_CLOCKS)
-    life += work.waits * LATENCY_CLOCKS + work.read / PORT_BYTES_PER_CLOCK / 2
+    loop = (
+        max(work.multiplying, work.looping / min(warps, 4) * GEMM.loop_clocks)
+        + work.barriers * GEMM.barrier_clocks
+    )
+    life = max(pipes, loop + work.other / warps * GEMM.stall_clocks)
+    life += work.waits * GEMM.wait_clocks + work.read / GEMM.burst_bytes
     memory = max(
-        nbytes / (card.bandwidth * MEMORY_SHARE) * card.clock / turns,
+        nbytes / (card.bandwidth * EFFICIENCY["memory"]) * card.clock / turns,
         (work.read + work.written) / L2_BYTES_PER_CLOCK * blocks / turns / card.multiprocessors,
     )
 

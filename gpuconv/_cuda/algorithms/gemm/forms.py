@@ -45,16 +45,21 @@ class Form(NamedTuple):
         return [[a.phase(r) for r in range(min(a.stride, a.size))] for a in axes]
 
 
-def form_of(problem: Problem, operands: Operands[Any]) -> Form:
-    if problem.kind != "grad_weight":
-        return Form(problem, True, lambda views: params.flow(problem, views))
-    pointwise = all(
-        a.taps == a.stride == 1 and a.out == a.size and not a.before for a in problem.axes
-    )
-    if pointwise and all(_pixels(t) and not params.stored_last(t) for t in operands[:2]):
-        return _summing_pixels(problem)
-    swapped = swap(problem)
-    return Form(swapped, False, lambda views: params.flow(swapped, swap_operands(views)))
+def is_pointwise(problem: Problem) -> bool:
+    return all(a.taps == a.stride == 1 and a.out == a.size and not a.before for a in problem.axes)
+
+
+def form_of(problem: Problem, operands: Operands[Any], core: Core) -> Form:
+    """With one tap, channels-first data needs no packing: the loader reads along its pixels."""
+    flat = is_pointwise(problem) and not problem.channels_last and all(map(_pixels, operands[:2]))
+    if problem.kind == "grad_weight":
+        if flat:
+            return _summing_pixels(problem)
+        swapped = swap(problem)
+        return Form(swapped, False, lambda views: params.flow(swapped, swap_operands(views)))
+    if flat and problem.groups == 1 and core.name != "wgmma":
+        return _sample_by_sample(problem)
+    return Form(problem, True, lambda views: params.flow(problem, views))
 
 
 def _pixels(tensor: Tensor) -> Any:
@@ -63,7 +68,7 @@ def _pixels(tensor: Tensor) -> Any:
 
 
 def _summing_pixels(problem: Problem) -> Form:
-    """With one tap, channels-first data needs no packing: pixels are channels, and samples taps."""
+    """Pixels become channels, and samples taps."""
 
     def view(views: Operands[Any]) -> Flow:
         x, y, weight = map(_pixels, views[:3])
@@ -72,6 +77,20 @@ def _summing_pixels(problem: Problem) -> Form:
     axes = (Axis(problem.batch, problem.batch, out=1),)
     counts = {"batch": problem.channels, "channels": problem.windows}
     return Form(problem.but(kind="conv", axes=axes, y=problem.dtype, **counts), True, view)
+
+
+def _sample_by_sample(problem: Problem) -> Form:
+    """Pixels become samples, and samples groups that share the weight."""
+
+    def view(views: Operands[Any]) -> Flow:
+        source, result, weight = map(_pixels, params.flow(problem, views))
+        return Flow(source.transpose(3, 0, 2, 1), result.transpose(3, 0, 2, 1), weight)
+
+    counts = {"batch": problem.windows, "groups": problem.batch}
+    if problem.transposed:
+        counts |= {"channels": problem.filters, "filters": problem.channels}
+    axes = (Axis(1, 1, out=1),)
+    return Form(problem.but(kind="conv", axes=axes, y=problem.dtype, **counts), False, view)
 
 
 def access(tensor: Tensor, axis: int, core: Core, may_gather: bool) -> Access:

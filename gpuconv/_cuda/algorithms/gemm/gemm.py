@@ -6,26 +6,42 @@ from math import prod
 from gpuconv._core.algorithm import Algorithm, Offer, require
 from gpuconv._core.problem import Problem
 from gpuconv._cuda.algorithms.task import GpuAlgorithm, Task
-from gpuconv._cuda.model import Card
+from gpuconv._cuda.model import GEMM, L2_BYTES_PER_CLOCK, Card
 
 from . import cores, halo, taps
 from .cores import Core
+from .forms import is_pointwise
 from .layers import sweeps
 
-_SPARSE = 3
-"""Places in a transposed halo's weight for each real one, beyond which long sums go by phases."""
-_LONG_SUM = 128
-"""Terms that take longer to multiply than their result takes to store."""
+_FEW_COLUMNS = 32
+"""Those of the narrowest tile of ``gemm.cu``."""
+_ONE_BLOCK = 128
+"""Columns up to which ``halo.cu`` stages each cell only once."""
 
 
-def _suits_halo(problem: Problem) -> bool:
-    """Unless it is mostly zeros, or has nothing to share, a halo beats gathering tap by tap."""
+def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
+    """Unless it has nothing to share, or is mostly zeros, a halo beats gathering tap by tap."""
     if not taps.accepts(problem):
         return True
     along = sweeps(problem)
     window, upsampling = prod(s.axis.taps for s in along), prod(s.upsampling for s in along)
-    sparse = window * upsampling > _SPARSE * problem.taps and window * problem.filters >= _LONG_SUM
-    return not sparse and problem.channels * problem.filters * upsampling >= 4
+    if problem.channels * problem.filters * upsampling < 4:
+        return False
+    if problem.taps == upsampling == 1 and core.factor == problem.dtype and not core.tf32x3:
+        # One tap shares nothing. If the data needs no packing, copying it in the background wins.
+        channels, columns = problem.channels, problem.filters
+        if problem.transposed:
+            channels, columns = columns, channels
+        if problem.channels_last:
+            return channels % core.chunk > 0 or columns < _FEW_COLUMNS
+        return not is_pointwise(problem) or problem.groups > 1 or columns <= _ONE_BLOCK
+    # In clocks for each cell of a transposed result. Stride phases multiply no zeros, but each
+    # writes only a part of a channels-first sector.
+    with_zeros = window * problem.filters / core.rate
+    without = problem.taps / upsampling * problem.filters / core.rate
+    sectors = 0 if problem.channels_last else min(along[-1].upsampling * problem.dtype.itemsize, 32)
+    scattering = GEMM.phased_stores * sectors / L2_BYTES_PER_CLOCK
+    return with_zeros <= GEMM.tap_by_tap * without + scattering
 
 
 def _can_halo(problem: Problem, core: Core, card: Card) -> bool:
@@ -34,7 +50,22 @@ def _can_halo(problem: Problem, core: Core, card: Card) -> bool:
 
 def takes_halo(algorithm: str, problem: Problem, card: Card) -> bool:
     """Whether an algorithm's menu is of ``halo.cu``, rather than ``gemm.cu``."""
-    return _can_halo(problem, _CORES[algorithm](problem, card), card) and _suits_halo(problem)
+    core = _CORES[algorithm](problem, card)
+    return _can_halo(problem, core, card) and _suits_halo(problem, core, card)
+
+
+def record_trial(algorithm: str, task: Task, on_halo: bool) -> None:
+    """The cheapest on the menu of one kernel, whichever the layer would take."""
+    core = _CORES[algorithm](task.problem, task.program.card)
+    offers = (halo.offers if on_halo else taps.offers)(task, core, False)
+    _build(task, min(offers, key=lambda offer: offer.seconds).variant)
+
+
+def _build(task: Task, variant: halo.Variant | taps.Variant) -> None:
+    if isinstance(variant, halo.Variant):
+        halo.record(task, variant)
+    else:
+        taps.record(task, variant)
 
 
 def _algorithm(choose_core: Callable[[Problem, Card], Core]) -> GpuAlgorithm:
@@ -42,19 +73,15 @@ def _algorithm(choose_core: Callable[[Problem, Card], Core]) -> GpuAlgorithm:
         program, problem, _ = task
         require(not problem.pooling and not problem.empty and problem.precision != "reproducible")
         core, found = choose_core(problem, program.card), []
-        if (thorough or _suits_halo(problem)) and _can_halo(problem, core, program.card):
+        if (thorough or _suits_halo(problem, core, program.card)) and _can_halo(
+            problem, core, program.card
+        ):
             found += halo.offers(task, core, thorough)
         if taps.accepts(problem) and (thorough or not found):
             found += taps.offers(task, core, thorough)
         return found
 
-    def build(task: Task, variant: halo.Variant | taps.Variant) -> None:
-        if isinstance(variant, halo.Variant):
-            halo.record(task, variant)
-        else:
-            taps.record(task, variant)
-
-    return Algorithm(offers, build)
+    return Algorithm(offers, _build)
 
 
 _CORES = {"gemm": cores.fma, "mma": cores.mma, "tf32x3": cores.tf32x3, "wgmma": cores.wgmma}

@@ -88,7 +88,7 @@ def _packed_shape(layer: Layer, tiling: Tiling, bundles: int) -> tuple[int, ...]
 
 def _packing_seconds(card: Card, layer: Layer, tiling: Tiling, bundles: int) -> float:
     chunks = prod(_packed_shape(layer, tiling, bundles))
-    return card.simple_seconds(chunks, 80 + 25 * layer.chunk, 1, chunks * 16 * (1 + layer.parts))
+    return card.simple_seconds(chunks, 100 + 15 * layer.chunk, 1, chunks * 16 * (1 + layer.parts))
 
 
 def _format_constants(problem: Problem, layer: Layer) -> dict[str, Any]:
@@ -140,10 +140,10 @@ def _pack(
             "columns": _columns(layer),
             "axes": maps,
             "weight_strides": weight.steps,
-            "channels": Divisor(layer.channels // layer.bundled),
+            "channels": layer.channels // layer.bundled,
             "chunks": Divisor(tiling.chunks),
             "slabs": Divisor(shape[2]),
-            "block_columns": Divisor(tiling.columns),
+            "column_pairs": Divisor(tiling.columns // 2),
             "column_blocks": Divisor(shape[1]),
             "planes": tiling.planes,
             "threads": prod(shape),

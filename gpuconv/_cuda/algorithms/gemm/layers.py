@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuconv._core.dtypes import DType, is_half
 from gpuconv._core.geometry import Axis, ceil_div, power_of_two
 from gpuconv._core.problem import Problem
+from gpuconv._cuda.model import GEMM
 
 from .cores import Core
 
@@ -112,6 +113,11 @@ class Layer(NamedTuple):
     def interleave(self) -> int:
         """Columns that lie between the cells of neighbouring rows, or 0 if there are many."""
         return 0 if self.channels_last or self.upsampling[-1] > 8 else self.upsampling[-1]
+
+    def position_cost(self, columns: int) -> float:
+        """Of staging a position, as a share of multiplying a row by so many columns."""
+        row_clocks = self.taps * columns * self.chunk / self.core.rate
+        return min(0.5, GEMM.chunk_clocks / row_clocks)
 
     @property
     def vectors(self) -> bool:

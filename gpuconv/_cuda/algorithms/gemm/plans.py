@@ -8,7 +8,7 @@ from gpuconv._core import caches
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import ceil_div, round_up
 from gpuconv._cuda.algorithms import split_k
-from gpuconv._cuda.model import Card
+from gpuconv._cuda.model import LATENCY_CLOCKS, Card
 
 from .cores import Core, Tile
 from .costs import Work, launch_seconds
@@ -141,10 +141,10 @@ def _work(size: Dimensions, ring: Ring, tiles: float, result_bytes: int) -> Work
         arithmetic = cells / 32 * (3.5 if core.tf32x3 else 1) + reads * (0.25 + rounding)
     multiplying = cells * core.depth / core.rate
     # With one stage ahead, only this tile's arithmetic hides the next one's latency.
-    exposed = max(0, 1.3 / (ring.stages - 1) - multiplying / 700)
+    exposed = max(0, 1.3 / (ring.stages - 1) - multiplying / LATENCY_CLOCKS)
     return Work(
         threads=32 * warps,
-        multiplying=tiles * multiplying,
+        multiplying=core.clocks(tiles * cells * core.depth),
         looping=tiles * (arithmetic * (core.name != "wgmma") + copies + 50 * warps),
         other=cells / 32 * 16 + 300 * warps,
         wavefronts=tiles * (reads + 2 * lines + gathered) + cells / 8,

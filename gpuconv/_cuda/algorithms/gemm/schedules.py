@@ -15,10 +15,9 @@ from .costs import Work, launch_seconds
 from .layers import Layer
 from .tilings import THREADS, Tiling, tilings
 
-_SMALL, _LARGE = 1 << 10, 1 << 20
-"""Outputs of the two sizes for which the menu's tilings are chosen."""
-_AREAS = 1300, 21000
-"""Outputs of a sample. They fit no box well, so that a tiling with little slack pays for it."""
+_SMALL, _LARGE = (1600, (50, 1300)), (1 << 20, (1300, 21000))
+"""The outputs for which the menu's tilings are chosen, in all and of a sample. They fit no box
+well, so that a tiling with little slack pays for it."""
 
 
 class Schedule(NamedTuple):
@@ -41,7 +40,9 @@ def schedules(
     layer: Layer, tiling: Tiling, extents: Shape, bundles: int, card: Card, may_split: bool
 ) -> Iterator[Schedule]:
     """For `extents` of ``(samples, *outputs)``. Long sums are split even without `may_split`."""
-    box = best_box(layer.slides, extents, tiling.rows, tiling.positions)
+    box = best_box(
+        layer.slides, extents, tiling.rows, tiling.positions, layer.position_cost(tiling.columns)
+    )
     blocks = box.count * bundles * ceil_div(layer.columns, tiling.columns)
     slabs = ceil_div(layer.planes, tiling.planes)
     fewest = split_k.fewest_splits(layer.sums, slabs, tiling.planes * layer.chunk * layer.taps)
@@ -94,7 +95,7 @@ def _work(layer: Layer, tiling: Tiling, box: Box, slabs: int, card: Card) -> Wor
     loads = 1 if layer.vectors else layer.chunk
     run = tiling.planes * layer.chunk if layer.channels_last else width * stride
     read = chunks * layer.chunk * layer.source_bytes * (1 + 24 / (run * layer.source_bytes))
-    staging = chunks / 32 * (12 + 4 * loads + layer.chunk * (12 if core.tf32x3 else 1))
+    staging = chunks / 32 * (12 + 4 * loads + layer.chunk * (15 if core.tf32x3 else 2))
     gathering = chunks / 32 * (4 * layer.parts + 1 + loads * min(stride, 4)) + read / 128
     batches = ceil_div(box.positions, tiling.passes * THREADS)
 
@@ -105,10 +106,12 @@ def _work(layer: Layer, tiling: Tiling, box: Box, slabs: int, card: Card) -> Wor
     ending = cells / 32 * (6 if layer.channels_last else 10)
     return Work(
         threads=THREADS,
-        multiplying=steps * products / core.rate,
+        multiplying=core.clocks(steps * products),
         looping=steps * issued + rounds * warps * 30,
         other=tables + slabs * staging + ending + 100 * warps,
-        wavefronts=steps * (wavefronts + weights / 64) + slabs * gathering + cells / 32 * 3.5,
+        wavefronts=steps * (wavefronts + weights / 64)
+        + slabs * gathering
+        + cells / 32 * (3.5 if layer.channels_last else 4.3),
         read=steps * weights + slabs * read,
         written=written,
         waits=1 + slabs * batches,
@@ -120,9 +123,9 @@ def _work(layer: Layer, tiling: Tiling, box: Box, slabs: int, card: Card) -> Wor
 def menu(layer: Layer, bundles: int, card: Card) -> tuple[Tiling, Tiling]:
     """The tiling for large sizes, and the one for small sizes, which alone may be split."""
 
-    def best(outputs: int, may_split: bool) -> Tiling:
+    def best(outputs: int, areas: tuple[int, int], may_split: bool) -> Tiling:
         rank = len(layer.slides)
-        planes = {(round(min(outputs, area) ** (1 / rank)),) * rank for area in _AREAS}
+        planes = {(round(area ** (1 / rank)),) * rank for area in areas}
         sizes = [(max(1, outputs // prod(plane)), *plane) for plane in planes]
 
         def seconds(tiling: Tiling) -> float:
@@ -131,4 +134,4 @@ def menu(layer: Layer, bundles: int, card: Card) -> tuple[Tiling, Tiling]:
 
         return min(tilings(layer, card), key=seconds)
 
-    return best(_LARGE, False), best(_SMALL, True)
+    return best(*_LARGE, False), best(*_SMALL, True)

@@ -36,11 +36,12 @@ def accepts(problem: Problem) -> bool:
 
 def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     (program, problem, operands), card = task, task.program.card
-    form = form_of(problem, operands)
+    form = form_of(problem, operands, core)
     source, _, weight = form.view(operands)
     source_axis, weight_axis = form.line_axes
     size = _dimensions(problem, form, core, source, weight)
-    rings = plans.menu(size, problem.kind == "grad_weight", card)
+    layer = size._replace(repeats=size.repeats // form.problem.groups * problem.groups)
+    rings = plans.menu(layer, problem.kind == "grad_weight", card)
     if thorough:
         rings = dict.fromkeys(plans.rings(size, card), True)
 
@@ -87,7 +88,7 @@ def _dimensions(
         columns=weight.shape[1],
         terms=channels * prod(map(max, taps)),
         evenness=prod(sum(counts) / len(counts) / max(1, *counts) for counts in taps),
-        repeats=problem.groups * prod(map(len, phases)),
+        repeats=form.problem.groups * prod(map(len, phases)),
         sums=problem.sum_dtype,
         result_bytes=problem.dtype.itemsize,
         factor_bytes=(source.size + weight.size) * core.factor.itemsize * (1 + core.tf32x3),

@@ -103,7 +103,7 @@ def _tilings(layer: Layer, card: Card) -> Iterator[Tiling]:
             continue
         if planes > 1 and planes * layer.chunk * layer.source_bytes > 4 * _BATCH_REGISTERS:
             continue
-        ideal = best_box(layer.slides, plenty, rows, 1 << 30).positions
+        ideal = best_box(layer.slides, plenty, rows, 1 << 30, 0.25).positions
         for slack in _SLACKS:
             tiling = _tiling(
                 layer, rows, columns, planes, min(int(ideal * slack), rows * layer.taps)
