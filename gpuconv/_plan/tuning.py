@@ -91,9 +91,11 @@ def winner(
 
 
 def promising(listed: Sequence[Configuration]) -> list[Configuration]:
-    """The menus, and then an even spread of the rest, since close neighbours time alike."""
+    """Each algorithm's best, the rest of the menus, and a spread of what is on none."""
     limit = _DOUBT * min(one.seconds for one in listed)
-    menus = [one for one in listed if one.on_menu and one.seconds <= limit][:MOST_TIMED]
+    menus = [one for one in listed if one.on_menu and one.seconds <= limit]
+    firsts = {one.algorithm: one for one in reversed(menus)}.values()
+    menus = sorted(menus, key=lambda one: one not in firsts)[:MOST_TIMED]
     others = [one for one in listed if not one.on_menu and one.seconds <= limit / 2]
     room = min(MOST_TIMED - len(menus), len(others))
     # Squares put more of them near the top.

@@ -9,6 +9,7 @@ from gpuconv._api import dispatch
 from gpuconv._core import disk
 from gpuconv._core.algorithm import Algorithm
 from gpuconv._cpu import algorithms as cpu
+from gpuconv._cuda import algorithms
 from gpuconv._plan import planner, tuning
 from tests.simulator import replacing, simulated_gpu
 from tests.support.case import on_host, real_numbers, whole_numbers
@@ -124,7 +125,8 @@ def test_a_fast_wrong_configuration_loses_with_a_warning(clock, monkeypatch, fau
 
 CHILD = """
     import numpy as np, gpuconv as gc
-    from gpuconv._plan import tuning
+    from gpuconv._cuda import algorithms
+from gpuconv._plan import tuning
     timed = []
     tuning.measure = lambda rig, one, run: timed.append(one) or float(one.algorithm != "banded")
     x, weight = np.ones((2, 4, 40, 44), "f4"), np.ones((4, 4, 3, 3), "f4")
@@ -218,6 +220,8 @@ class TestOnTheGpu:
             return float(configuration.algorithm != "wgmma")
 
         monkeypatch.setattr(tuning, "measure", measure)
+        rivals = {name: algorithms.ALGORITHMS[name] for name in ("direct", "mma", "wgmma")}
+        monkeypatch.setattr(algorithms, "ALGORITHMS", rivals)
         function(*arguments, **keywords, out=out, algorithm="tune")
         assert self.run(gpu) == "wgmma"
 
