@@ -78,9 +78,9 @@ struct Filter {
     } else if constexpr (!is_float<T> || REPRODUCIBLE) {
       return sum / DIVISOR;
     } else {
-      // Markstein's step rounds the quotient correctly without a division's branch, unless
-      // infinite.
-      const T estimate = sum * (1 / DIVISOR);
+      // Markstein's step rounds the quotient correctly without a division's branch, unless it is
+      // infinite. The estimate falls a little short, so that it cannot pass the largest float.
+      const T estimate = sum * T((1 - 0x1p-20) / DIVISOR);
       const T quotient = fma(fma(-estimate, DIVISOR, sum), 1 / DIVISOR, estimate);
       return quotient == quotient ? quotient : estimate;
     }
@@ -107,8 +107,7 @@ struct Filter {
       }
     } else {
       // Van Herk's method. Up to TAPS windows all hold the cell `pivot`, so each is a running
-      // result from there backwards, merged with one forwards. That is three merges a cell at any
-      // width.
+      // result from there backwards, merged with one forwards: three merges a cell at any width.
 #pragma unroll
       for (int first = 0; first < N; first += TAPS) {
         const int pivot = smaller(first + TAPS, N) - 1;
@@ -161,8 +160,7 @@ __device__ void along_z(Sum (&strip)[ROWS], Sum (&pending)[PLANES][ROWS], Index 
 }
 
 // Each thread writes its N cells as a column, slides over N windows of one row, and reads its
-// column back. Windows that run off a row's end go on into the next row, and land in a halo's
-// columns.
+// column back. Windows that run off a row's end go on into the next, and land in a halo's columns.
 template <int BRANCH, int N>
 __device__ void along_x(Sum (&strip)[N], Index x, const Params& p) {
   const Filter<BRANCH, X> filter{p};

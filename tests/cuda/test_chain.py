@@ -162,6 +162,14 @@ def test_a_box_keeps_the_level_of_extreme_floats(xp):
 
 
 @on(SIMULATOR, GPU)
+def test_a_box_over_the_lowest_float_is_finite(xp):
+    """Rasters mark their missing cells with it."""
+    x = np.full(40, np.finfo(np.float32).min)
+    result = ndimage.uniform_filter1d(xp.asarray(x), 7).get()
+    np.testing.assert_allclose(result, x, rtol=1e-6)
+
+
+@on(SIMULATOR, GPU)
 @pytest.mark.parametrize("name", QUICK)
 def test_a_result_that_must_fit_can_be_captured(xp, name):
     case = CASES[name]
