@@ -88,6 +88,17 @@ def test_binary_fractions_of_bytes_are_exact_in_float32(xp):
     np.testing.assert_array_equal(result.get(), scipy.ndimage.correlate1d(x, weights))
 
 
+def test_whole_sums_of_decimal_weights_stay_whole_where_float64_is_slow():
+    """Where neighbours differ by the whole range, fixed point errs by more than the slack."""
+    mask, taps = np.random.default_rng(0).integers(0, 2, 3000), 100
+    options = "full", "propagate", 0, 0, (1 / taps,) * taps, taps // 2, "symmetric"
+    with simulated_gpu("sm_120") as gpu:
+        x = gpu.cupy.asarray((mask * 65_500).astype(np.uint16))
+        result = _calls.run(_linear.weighted, x, None, *options).get()
+    counts = scipy.ndimage.correlate1d(mask, np.ones(taps))
+    np.testing.assert_array_equal(result, counts * 655)
+
+
 def _random_case(rng):
     def pick(*options):
         return options[rng.integers(len(options))]

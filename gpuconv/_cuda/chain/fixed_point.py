@@ -7,7 +7,7 @@ after the point, which is as many as matter in float64, at eight times its rate 
 from collections.abc import Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from math import ceil, log2
+from math import ceil, isclose, log2
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _SLOW_FLOAT64 = 8
 """Multiply-adds a clock. One in fixed point takes three of the 64 of 32 bits."""
 _SPARE_BITS = 32
 """A weight's last place times the largest cell is at most 2 to the minus this, within the slack."""
+_SMALL_DENOMINATOR = 1 << 20
 
 
 def dtype_for(card: Card, steps: Sequence[TypedPass]) -> DType | None:
@@ -37,7 +38,21 @@ def dtype_for(card: Card, steps: Sequence[TypedPass]) -> DType | None:
         step.result.whole and fraction_bits(step, dtype) - log2(_largest(step)) >= _SPARE_BITS
         for step in steps
     )
-    return dtype if exact else None
+    return dtype if exact and not any(_may_miss_whole_sums(s, dtype) for s in steps) else None
+
+
+def _may_miss_whole_sums(step: TypedPass, dtype: DType) -> bool:
+    """Over rough cells, the errors of many weights may add up to more than the slack.
+
+    That matters only if their sums are often whole: as with hundredths, and not with a Gaussian.
+    """
+    assert isinstance(step.window, Pass)
+    taps, weights = step.window.taps, step.window.weights
+    worst_error = taps * _largest(step) / 2 ** fraction_bits(step, dtype)
+    return worst_error > slack(taps)[1] and all(
+        isclose(weight, Fraction(weight).limit_denominator(_SMALL_DENOMINATOR), rel_tol=2**-50)
+        for weight in weights
+    )
 
 
 def fraction_bits(step: TypedPass, dtype: DType) -> int:
