@@ -20,7 +20,7 @@ from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
 from gpuconv._cpu.sums import FEW_TERMS
 
 from . import convolution, jit, pooling
-from .tables import MAX_STEP, Walk
+from .tables import FILTERS, MAX_STEP, Walk
 
 _BLOCK_BYTES = 3 << 20
 """Measured on two Zen 5 cores: smaller blocks fit L2, but lose more by waiting for the GIL."""
@@ -71,68 +71,91 @@ def _walk(problem: Problem, axes: list[Axis]) -> Walk:
     return walk
 
 
-@cached
-def _plan(problem: Problem) -> _Plan:
-    axes = real_axes(problem) if problem.pooling else list(problem.axes)
-    walk = _walk(problem, axes)
-    dtype, lanes = walk.dtype, _SLOT_BYTES // walk.dtype.itemsize
+class _Model:
+    """The size and the time of a block of the result, by its shape."""
 
-    def outputs(shape: Shape) -> Shape:
-        if not problem.transposed:
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self.axes = real_axes(problem) if problem.pooling else list(problem.axes)
+        self.walk = _walk(problem, self.axes)
+        self.lanes = _SLOT_BYTES // self.walk.dtype.itemsize
+
+    def _outputs(self, shape: Shape) -> Shape:
+        if not self._problem.transposed:
             return shape[3:]
-        pairs = zip(axes, shape[3:], strict=True)
+        pairs = zip(self.axes, shape[3:], strict=True)
         return tuple(min(a.out, ceil_div(n + a.span - 1, a.stride)) for a, n in pairs)
 
-    def held(shape: Shape) -> int:
-        reaches = ((n - 1) * a.stride + a.span for a, n in zip(axes, outputs(shape), strict=True))
-        return shape[0] * shape[1] * problem.channels * prod(reaches)
+    def _row(self, shape: Shape) -> int:
+        """Outputs that lie in a row in the input too."""
+        outputs = self._outputs(shape)
+        joined = len(outputs) > 1 and self.axes[-1].taps == self.axes[-2].stride == 1
+        return prod(outputs[-2:]) if joined and outputs[-1] == self.axes[-1].out else outputs[-1]
 
-    def slots(shape: Shape) -> int:
-        """Of one sample."""
-        *rows, last = outputs(shape)
-        if walk.across:
-            return ceil_div(shape[1], lanes) * prod(rows) * last
-        return shape[1] * round_up(shape[2], walk.filters) * prod(rows) * ceil_div(last, lanes)
+    def _held(self, shape: Shape) -> int:
+        pairs = zip(self.axes, self._outputs(shape), strict=True)
+        reaches = ((count - 1) * axis.stride + axis.span for axis, count in pairs)
+        return shape[0] * shape[1] * self._problem.channels * prod(reaches)
 
-    def nbytes(shape: Shape) -> int:
-        weights = shape[1] * shape[2] * walk.terms * (lanes if problem.kind == "grad_weight" else 1)
-        return max(held(shape), shape[0] * slots(shape) * lanes, weights) * dtype.itemsize
+    def _slots(self, shape: Shape) -> int:
+        windows, row = shape[0] * prod(self._outputs(shape)), self._row(shape)
+        if self.walk.across:
+            return ceil_div(shape[1], self.lanes) * windows
+        planes = shape[1] * round_up(shape[2], self.walk.filters)
+        return planes * windows // row * ceil_div(row, self.lanes)
 
-    extents = problem.shapes.x if problem.transposed else problem.shapes.y
+    def run_length(self, shape: Shape) -> int:
+        """The most terms that a lane of a weight gradient sums, if slots are half as wide."""
+        last = shape[-1] if self.walk.across else ceil_div(shape[-1], self.lanes // 2)
+        return shape[0] * prod(shape[3:-1]) * last
+
+    def nbytes(self, shape: Shape) -> int:
+        """Of the largest array."""
+        weights = shape[1] * shape[2] * self.walk.terms
+        weights *= self.lanes if self._problem.kind == "grad_weight" else 1
+        cells = max(self._held(shape), self._slots(shape) * self.lanes, weights)
+        return cells * self.walk.dtype.itemsize
+
+    def seconds(self, shape: Shape) -> float:
+        problem, walk = self._problem, self.walk
+        term = _TERM_SECONDS[problem.kind]
+        term *= 1.5 if walk.step > 1 else 1
+        term /= 2 if walk.filters > 1 else 1
+        seconds = self._slots(shape) * (walk.terms * term + _SLOT_SECONDS)
+
+        run = shape[1] if walk.across else self._row(shape)
+        turned = problem.channels_last and not walk.across
+        if turned and problem.groups * problem.channels > 1:
+            run = 1
+        seconds += costs.copy(self._held(shape) * (1 + problem.transposed), run, walk.dtype)
+        results = prod(shape[:3]) * prod(self._outputs(shape))
+        if turned and problem.groups * problem.filters > 1:
+            seconds += costs.copy(results, 1, walk.dtype)
+        if problem.kind == "max_pool_grad" or problem.dtypes.indices is not None:
+            seconds += results * _WINNER_SECONDS
+        return seconds
+
+
+@cached
+def _plan(problem: Problem) -> _Plan:
+    model, extents = _Model(problem), problem.shapes.x if problem.transposed else problem.shapes.y
     spatial = range(3, len(extents))
     order = (0, *spatial[:-1], 1, spatial[-1]) if problem.channels_last else (0, 1, *spatial, 2)
     # Cells that blocks share are copied twice, so a block is at least a few windows high.
-    least = (1, 4 * lanes if problem.channels_last else 1, 4, *(3 * axis.span for axis in axes))
-    shape = block_shape(extents, nbytes, limit=_BLOCK_BYTES, order=order, least=least)
-    shape = cube_shape(shape, nbytes, _MAX_BLOCK_BYTES // 2, 3)
-    require(nbytes(shape) <= _MAX_BLOCK_BYTES)
-    if problem.kind == "grad_weight":  # Each lane sums one term of each slot. Slots may be halves.
-        shape = block_shape(
-            shape,
-            lambda s: 2 * s[0] * slots((1, 1, 1, *s[3:])),
-            limit=LONGEST_RUN,
-            order=(0, *spatial),
-        )
+    groups = 4 * model.lanes if problem.channels_last else 1
+    least = (1, groups, FILTERS, *(3 * axis.span for axis in model.axes))
+    shape = block_shape(extents, model.nbytes, limit=_BLOCK_BYTES, order=order, least=least)
+    shape = cube_shape(shape, model.nbytes, _MAX_BLOCK_BYTES // 2, 3)
+    require(model.nbytes(shape) <= _MAX_BLOCK_BYTES)
+    if problem.kind == "grad_weight":
+        shape = block_shape(shape, model.run_length, limit=LONGEST_RUN, order=(0, *spatial))
 
-    term = (
-        _TERM_SECONDS[problem.kind] * (1.5 if walk.step > 1 else 1) / (2 if walk.filters > 1 else 1)
-    )
-    block = shape[0] * slots(shape) * (walk.terms * term + _SLOT_SECONDS)
-    turned = problem.channels_last and not walk.across and problem.groups * problem.channels > 1
-    run = 1 if turned else shape[1] if walk.across else outputs(shape)[-1]
-    block += costs.copy(held(shape) * (1 + problem.transposed), run, dtype)
-    results = prod(shape[:3]) * prod(outputs(shape))
-    if problem.channels_last and not walk.across and problem.groups * problem.filters > 1:
-        block += costs.copy(results, 1, dtype)
-    if problem.kind == "max_pool_grad" or problem.dtypes.indices is not None:
-        block += results * _WINNER_SECONDS
-    work = block * prod(extents) / prod(shape) + costs.memory(problem.nbytes)
+    work = model.seconds(shape) * prod(extents) / prod(shape) + costs.memory(problem.nbytes)
     threads = worthwhile(work)
     shape = shared_evenly(extents, shape, threads, order)
     blocks = prod(map(ceil_div, extents, shape))
-    return _Plan(
-        walk, shape, threads, 5 * nbytes(shape), costs.call(work, min(threads, blocks), blocks)
-    )
+    seconds = costs.call(work, min(threads, blocks), blocks)
+    return _Plan(model.walk, shape, threads, 5 * model.nbytes(shape), seconds)
 
 
 def _offers(problem: Problem, _: bool) -> list[Offer]:

@@ -80,42 +80,44 @@ def _filled(table: Array, multiple: int) -> Array:
     return np.concatenate((table, np.zeros(-len(table) % multiple, table.dtype)))
 
 
+def _planes(walk: Walk, lanes: int, counts: Shape, x: Shape, y: Shape, shared: bool) -> list[Array]:
+    samples, groups, filters = counts[:3]
+    per_group = 0 if shared else filters * walk.terms
+    if walk.across:
+        box: Shape = (samples, ceil_div(groups, lanes))
+        offsets = [_offsets(box, s) for s in ((x[0], lanes), (y[0], lanes), (0, per_group))]
+        return [*offsets, np.minimum(lanes, groups - _offsets(box, (0, lanes)))]
+    box = (samples, groups, round_up(filters, walk.filters))
+    real = (_offsets(box, (0, 0, 1)) < filters).astype(np.int64)
+    weights = _offsets(box, (0, per_group, walk.terms))
+    return [_offsets(box, (*x[:2], 0)), _offsets(box, y[:3]), weights * real, lanes * real]
+
+
+def _slots(walk: Walk, lanes: int, axes: Sequence[Axis], x: Shape, y: Shape) -> list[Array]:
+    """`x` and `y` are the spatial strides."""
+    outs, x = [a.out for a in axes], tuple(a.stride * s for a, s in zip(axes, x, strict=True))
+    if walk.across:
+        return [_offsets(outs, x), _offsets(outs, y), np.full(prod(outs), lanes, np.int64)]
+    # Rows that follow on from each other, as the colours of a row of pixels do, are one.
+    length = outs.pop()
+    while outs and (x[len(outs) - 1], y[len(outs) - 1]) == (length * walk.step, length):
+        length *= outs.pop()
+    box, x, y = (*outs, ceil_div(length, lanes)), x[: len(outs)], y[: len(outs)]
+    used = np.minimum(lanes, length - _offsets(box, (*[0] * len(outs), lanes)))
+    return [_offsets(box, (*x, lanes * walk.step)), _offsets(box, (*y, lanes)), used]
+
+
 @cached
 def _tables(
     walk: Walk, lanes: int, counts: Shape, axes: tuple[Axis, ...], x: Shape, y: Shape, shared: bool
 ) -> Tables:
     """`x` and `y` are strides in cells. With `shared`, all groups have the same weights."""
-    samples, groups, filters, channels = counts
-    outs, windows = [a.out for a in axes], [a.stride * s for a, s in zip(axes, x[3:], strict=True)]
-    if walk.across:
-        planes, rows = (samples, ceil_div(groups, lanes)), y[3:]
-        steps = [(x[0], lanes), (y[0], lanes), (0, 0 if shared else walk.terms)]
-        plane_lanes = np.minimum(lanes, groups - _offsets(planes, (0, lanes)))
-        plane_tables = [_offsets(planes, some) for some in steps]
-        slot_lanes = np.full(prod(outs), lanes, np.int64)
-    else:
-        box = (samples, groups, round_up(filters, walk.filters))
-        weights = (0, 0 if shared else filters * walk.terms, walk.terms)
-        real = _offsets(box, (0, 0, 1)) < filters
-        plane_lanes = real * np.int64(lanes)
-        plane_tables = [
-            _offsets(box, (*x[:2], 0)),
-            _offsets(box, y[:3]),
-            _offsets(box, weights) * real,
-        ]
-        outs[-1], windows[-1], rows = (
-            ceil_div(outs[-1], lanes),
-            lanes * walk.step,
-            (*y[3:-1], lanes),
-        )
-        slot_lanes = np.minimum(
-            lanes, axes[-1].out - _offsets(outs, (*[0] * (len(outs) - 1), lanes))
-        )
-    taps = [a.dilation * s for a, s in zip(axes, x[3:], strict=True)]
-    terms = _filled(_offsets((channels, *(a.taps for a in axes)), (x[2], *taps)), walk.terms)
-    slots = [_filled(t, SLOTS) for t in (_offsets(outs, windows), _offsets(outs, rows), slot_lanes)]
-    charge(sum(table.nbytes for table in (*plane_tables, plane_lanes, *slots, terms)))
-    return Tables((*plane_tables, plane_lanes), tuple(slots), terms)  # type: ignore[arg-type]
+    planes: Any = tuple(_planes(walk, lanes, counts, x, y, shared))
+    slots: Any = tuple(_filled(table, SLOTS) for table in _slots(walk, lanes, axes, x[3:], y[3:]))
+    taps = [axis.dilation * step for axis, step in zip(axes, x[3:], strict=True)]
+    terms = _filled(_offsets((counts[3], *(a.taps for a in axes)), (x[2], *taps)), walk.terms)
+    charge(sum(table.nbytes for table in (*planes, *slots, terms)))
+    return Tables(planes, slots, terms)
 
 
 class Flat(NamedTuple):
