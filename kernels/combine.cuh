@@ -1,10 +1,11 @@
 // What each operation does with the cells of a window. pool.cu, strip.cu and tile.cu share it.
 //
 //   convolve  sums cell * weight
-//   max       keeps the first largest cell, or with MINIMUM the smallest; `argmax` also keeps its
-//   tap mean      sums cells and divides route     the gradient of max: sums the gradients of the
-//   windows that this cell won spread    the gradient of mean: sums the shares of the windows that
-//   hold this cell
+//   max       keeps the first largest cell, or with MINIMUM the first smallest
+//   argmax    also keeps its tap
+//   mean      sums cells and divides
+//   route     the gradient of max: sums the gradients of the windows that this cell won
+//   spread    the gradient of mean: sums the shares of the windows that hold this cell
 #pragma once
 #include "window.cuh"
 

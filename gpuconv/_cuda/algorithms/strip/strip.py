@@ -125,7 +125,7 @@ def _known_step(tensor: Tensor | None) -> int:
     if tensor is None:
         return 0
     dense = prod(tensor.shape[1:3]) if params.stored_last(tensor) else 1
-    return dense if tensor.steps[-1] in (0, dense) else 0
+    return dense if tensor.shape[-1] == 1 or tensor.steps[-1] == dense else 0
 
 
 def _packs(step: Pass, strip: Strip) -> bool:
@@ -147,7 +147,7 @@ def _launch(program: Program, step: Pass, strip: Strip) -> None:
     problem, card, weight, counts = step.problem, program.card, step.weight, _counts(step, strip)
     if weight and _packs(step, strip):
         weight = _packed(program, weight, step.sums)
-    skews, leads = _starts(problem)
+    (skews, leads), x = _starts(problem), strip.slides[-1]
     weight_steps = params.strides(weight, problem.rank)[3:]
     program.launch(
         "strip",
@@ -180,4 +180,6 @@ def _launch(program: Program, step: Pass, strip: Strip) -> None:
         threads=THREADS,
         seconds=_seconds(step, strip, card),
         contract=problem.precision != "reproducible",
+        extent=max(abs(t.steps[-1]) for t in (step.source, step.target))
+        * max(x.window(), x.outputs),
     )
