@@ -44,7 +44,7 @@ def _own_copy(name: str, value: Any) -> Any:
     array = _array(name, value)
     if runtime.is_device_array(array):
         return runtime.require().download(array)
-    return array.tolist() if isinstance(value, list | tuple) else np.array(array)
+    return list(np.array(array)) if isinstance(value, list | tuple) else np.array(array)
 
 
 class Operator:

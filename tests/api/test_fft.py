@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import gpuconv
 import gpuconv as gc
 from gpuconv._core import caches, fft
 from gpuconv._core.geometry import Axis
@@ -102,3 +103,18 @@ def test_on_a_gpu_only_an_inf_calls_for_the_exact_kernel(value):
 def test_explain_says_when_fast_would_be_many_times_quicker(taps, said):
     x, weight = np.empty((1000, 1000), "f4"), np.empty((taps, taps), "f4")
     assert ("precision='fast'" in gc.explain(gc.conv2d, x, weight, device="cpu").reason) == said
+
+
+@pytest.mark.parametrize("shape", [(3000,), (150, 151)])
+def test_huge_cells_and_nan_weights_are_not_summed_term_by_term(shape, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight = rng.random(shape, "f4") * 1e35, rng.random([31] * len(shape), "f4")
+    x.flat[77] = np.nan
+    conv = getattr(gpuconv, f"conv{len(shape)}d")
+    expected = conv(x, weight.astype("f8"))
+    monkeypatch.setattr(fourier, "_exact", None)
+    options = {"precision": "fast", "algorithm": "fft", "device": "cpu"}
+    np.testing.assert_allclose(conv(x, weight, **options), expected, rtol=1e-5)
+    weight.flat[5] = np.nan
+    assert np.isnan(conv(x, weight, **options)).all()
+    assert not conv(x, weight, out=np.ones(expected.shape, "u1"), **options).any()

@@ -9,12 +9,12 @@ import numpy as np
 
 from gpuconv._core import fft
 from gpuconv._core.caches import cached
-from gpuconv._core.dtypes import Array, is_whole
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, is_whole
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, slices
 from gpuconv._core.problem import Operands, Problem, Run, swap_operands
 from gpuconv._cpu import costs
-from gpuconv._cpu.results import all_finite
+from gpuconv._cpu.results import all_finite, fill_with_bias
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import worthwhile
 
@@ -79,12 +79,27 @@ def _exact(problem: Problem) -> Run:
     return gemm.prepare(problem, banded=True)
 
 
+def _otherwise(clean: fft.Clean, problem: Problem) -> Run:
+    """For what a transform spoilt: a weight that is not finite, or sums that overflowed in it."""
+
+    def run(operands: Operands[Any]) -> None:
+        weight = operands.weight
+        peaks = weight.max(axis=tuple(range(2, weight.ndim)))
+        if np.isnan(peaks).all():  # Every filter has a NaN, and so every sum is one.
+            fill_with_bias(problem, operands.y, peaks)
+        elif problem.sum_dtype == FLOAT32 and _is_finite(weight):
+            _by_transforms(problem.but(y=FLOAT64), clean)(operands)
+        else:
+            _exact(problem)(operands)
+
+    return run
+
+
 def _by_transforms(problem: Problem, clean: fft.Clean) -> Run:
-    """Sums that overflow in a transform are worked out again exactly."""
-    slabs = _slabs(problem)
+    slabs, otherwise = _slabs(problem), partial(_otherwise, clean)
     if slabs is None:
-        return forward.convolution(problem, _blocks(problem, clean)[1], _exact)
-    return lambda operands: None if slabs.run(operands, clean) else _exact(problem)(operands)
+        return forward.convolution(problem, _blocks(problem, clean)[1], otherwise)
+    return lambda operands: None if slabs.run(operands, clean) else otherwise(problem)(operands)
 
 
 def _is_finite(array: Array) -> bool:
@@ -101,7 +116,7 @@ def _convolution(problem: Problem) -> Run:
             by_transforms(nonfinite.zeroed)(operands)
             nonfinite.mark(problem, operands, _convolution)
         else:
-            _exact(problem)(operands)
+            _otherwise(None, problem)(operands)
 
     return run
 
