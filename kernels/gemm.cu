@@ -1,5 +1,5 @@
-// An implicit GEMM that gathers each tap's cells by itself: for weight gradients, for `wgmma`, and
-// for the windows that do not suit halo.cu. No patch matrix is ever stored.
+// An implicit GEMM that gathers each tap's cells by itself: for weight gradients, and for the
+// windows that do not suit halo.cu. No patch matrix is ever stored.
 //
 // A block owns ROWS x COLUMNS cells of one group's result, for one stride phase and one split of
 // the terms. Tiles of terms pass through a ring of STAGES shared-memory stages: gemm_loader.cuh

@@ -238,10 +238,3 @@ struct WgmmaCore : Corner {
 
 using Multiplier = Either<CORE == Core::fma, FmaCore<Factor>,
                           Either<CORE == Core::mma, MmaCore<Factor>, WgmmaCore<Factor>>>;
-
-// `wgmma` reads shared memory by another path than the one that wrote it.
-__device__ inline void publish_tiles() {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  fence_async_proxy();
-#endif
-}

@@ -1,4 +1,4 @@
-// A thread's sums in either GEMM, and the second pass over those that came out as NaN.
+// What both GEMMs share: a thread's sums, and the second pass over those that came out as NaN.
 //
 // `Sums` has OWN_ROWS x OWN_COLUMNS of them: `sums(r, c)` is at `row(r)`, `column(c)` of the block.
 #pragma once
@@ -23,6 +23,13 @@ __device__ void mma(Float (&sum)[4], const unsigned (&a)[4], const unsigned (&b)
   if constexpr (same<T, float16_t>) mma_float16(sum, a, b);
   if constexpr (same<T, bfloat16_t>) mma_bfloat16(sum, a, b);
   if constexpr (same<T, float>) mma_tf32(sum, a, b);
+}
+
+// `wgmma` reads shared memory by another path than the one that wrote it.
+__device__ inline void publish_tiles() {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  fence_async_proxy();
+#endif
 }
 
 template <class Sums, class Visit>

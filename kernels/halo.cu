@@ -121,6 +121,7 @@ __device__ void sweep(Shared& shared, const Block& block, const Source* source,
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
       await_stages<AHEAD - 1>();
+      publish_tiles();
       __syncthreads();  // This stage has landed, and nothing reads the one that is written next.
       fill(stages[writing]);
       multiply(

@@ -139,7 +139,53 @@ struct FmaCore {
   }
 };
 
-using Multiplier = Either<CORE == Core::fma, FmaCore<Factor>, MmaCore<Factor>>;
+template <class T>
+struct WgmmaCore;
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+// Hopper's `wgmma`, with A from the halo by way of registers, and B straight from the stage. The
+// block is one warpgroup. It waits for each stage's products, while another block issues its own.
+template <class T>
+struct WgmmaCore : MmaCore<T> {
+  static_assert(THREADS == 128 && COLUMNS % 64 == 0 && PARTS == 1);
+  using MmaCore<T>::MmaCore;
+
+  // The address, the vectors to a step's second chunk and to the next 8 columns, and no swizzle.
+  __device__ static uint64_t descriptor(const Words* first) {
+    return (shared_address(first) & 0x3ffff) >> 4 | uint64_t(COLUMNS) << 16 | 8ull << 32;
+  }
+
+  __device__ void multiply(Sums& sums, const Factors& from) const {
+    unsigned a[STEPS][M][4];
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+      const int tap = from.positions[2 * step + this->lane / 16];
+#pragma unroll
+      for (int m = 0; m < M; ++m) load_matrices<false>(a[step][m], this->rows[m] + tap);
+    }
+    const auto pin = [](int, int, float& sum) { pin_register(sum); };
+    each_sum(sums, pin);
+    wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < STEPS * M * N / 8; ++i) {
+      const int m = i % M, first = i / M % (N / 8) * 8, step = i / (M * N / 8);
+      auto& tile = reinterpret_cast<float (&)[32]>(sums.tiles[m][first]);
+      const uint64_t b = descriptor(from.weights.at(2 * step, 8 * first));
+      if constexpr (same<T, float16_t>) wgmma_float16(tile, a[step][m], b);
+      if constexpr (same<T, bfloat16_t>) wgmma_bfloat16(tile, a[step][m], b);
+      if constexpr (same<T, float>) wgmma_tf32(tile, a[step][m], b);
+    }
+    wgmma_commit();
+    wgmma_wait<0>();
+    each_sum(sums, pin);
+  }
+};
+
+#endif
+
+using Multiplier = Either<CORE == Core::fma, FmaCore<Factor>,
+                          Either<CORE == Core::mma, MmaCore<Factor>, WgmmaCore<Factor>>>;
 
 // A stage's terms one by one, in full precision, and without those that the convolution lacks:
 // absent weights, and the padding of a transposed one.

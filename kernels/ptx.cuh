@@ -224,6 +224,33 @@ __device__ inline void wgmma_tf32(float (&sum)[64], unsigned long long a, unsign
   WGMMA("m64n128k8.f32.tf32.tf32", "");
 }
 
+#define WGMMA_FROM_REGISTERS(shape_and_types, transposes)                                       \
+  asm volatile(                                                                                 \
+      "{ .reg .pred add; setp.ne.b32 add, 1, 0;"                                                \
+      "wgmma.mma_async.sync.aligned." shape_and_types                                           \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+      "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "                      \
+      "{%32, %33, %34, %35}, %36, add, 1, 1" transposes "; }"                                   \
+      : SUMS_16(0), SUMS_16(16)                                                                 \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)                                      \
+      : "memory")
+
+// These start sum += A B for a 64x64 tile. Each warp holds its 16 rows of A as it would for `mma`,
+// and those registers too are off limits until the wait.
+__device__ inline void wgmma_float16(float (&sum)[32], const unsigned (&a)[4],
+                                     unsigned long long b) {
+  WGMMA_FROM_REGISTERS("m64n64k16.f32.f16.f16", ", 0");
+}
+
+__device__ inline void wgmma_bfloat16(float (&sum)[32], const unsigned (&a)[4],
+                                      unsigned long long b) {
+  WGMMA_FROM_REGISTERS("m64n64k16.f32.bf16.bf16", ", 0");
+}
+
+__device__ inline void wgmma_tf32(float (&sum)[32], const unsigned (&a)[4], unsigned long long b) {
+  WGMMA_FROM_REGISTERS("m64n64k8.f32.tf32.tf32", "");
+}
+
 #endif
 
 // ---- Vector accesses: one instruction for an aligned struct of 1, 2, 4, 8 or 16 bytes.

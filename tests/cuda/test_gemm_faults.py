@@ -37,6 +37,11 @@ HALO = {
     "takes_a_stride_for_a_shift": Planted(
         "halo_geometry.cuh", "tap * axis.shift", "tap * axis.stride", "conv-stem", "gemm",
         f"{WRONG}|{RACE}"),
+    "wgmma_without_the_proxy_fence": Planted(
+        "halo.cu", "publish_tiles();", "", "conv-dense_float16", "wgmma", "missing fence"),
+    "wgmma_does_not_wait": Planted(
+        "halo_cores.cuh", "wgmma_wait<0>();", "wgmma_wait<1>();", "conv-dense_float16", "wgmma",
+        "missing wait"),
     "multiplies_absent_weights": Planted(
         "halo_cores.cuh", "!is_absent(b[c])", "true",
         "conv-bundles", "mma", WRONG, extreme.non_finite_data),
@@ -77,7 +82,7 @@ TAP_BY_TAP = {
         "gemm_tile.cuh", "(line & 7) * CHUNK", "(line & 3) * CHUNK",
         "conv-dense_float16", "wgmma", WRONG),
     "wgmma_without_the_proxy_fence": Planted(
-        "gemm_cores.cuh", "fence_async_proxy();", "", "conv-dense_float16", "wgmma",
+        "gemm_sums.cuh", "fence_async_proxy();", "", "conv-dense_float16", "wgmma",
         "missing fence"),
     "wgmma_leaves_too_many_in_flight": Planted(
         "gemm_cores.cuh", "wgmma_wait<IN_FLIGHT>();", "wgmma_wait<IN_FLIGHT + 1>();",

@@ -58,6 +58,7 @@ def test_halo_tiles(device, case, only):
 def test_the_usual_tiles_of_large_layers(device, case):
     assert check_case(case, device, ["mma", "wgmma"], pick=on_kernel(False, "128x128"))
     assert check_case(case, device, ["mma"], pick=on_kernel(True, "256x56"))
+    assert check_case(case, device, ["wgmma"], pick=on_kernel(True, "128x128"))
 
 
 @on_each_device("case", CASES, quick=lambda case: case.name in ("bundles", "thirds"), numpy=False)

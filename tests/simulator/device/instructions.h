@@ -35,6 +35,7 @@ void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);
 void wgmma(Format format, float* sum, unsigned long long a, unsigned long long b, bool add);
+void wgmma_from_registers(Format format, float* sum, const unsigned* a, unsigned long long b);
 
 // What the host needs to know of a kernel. engine.py has the same fields.
 struct Entry {

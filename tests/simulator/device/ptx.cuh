@@ -85,6 +85,18 @@ inline void wgmma_tf32(float (&sum)[64], unsigned long long a, unsigned long lon
   simulator::wgmma(simulator::Format::tf32, sum, a, b, add);
 }
 
+inline void wgmma_float16(float (&sum)[32], const unsigned (&a)[4], unsigned long long b) {
+  simulator::wgmma_from_registers(simulator::Format::float16, sum, a, b);
+}
+
+inline void wgmma_bfloat16(float (&sum)[32], const unsigned (&a)[4], unsigned long long b) {
+  simulator::wgmma_from_registers(simulator::Format::bfloat16, sum, a, b);
+}
+
+inline void wgmma_tf32(float (&sum)[32], const unsigned (&a)[4], unsigned long long b) {
+  simulator::wgmma_from_registers(simulator::Format::tf32, sum, a, b);
+}
+
 #endif
 
 // g++ reports a copy of a struct that is aligned to its size as one access of that width.

@@ -9,37 +9,44 @@
 
 namespace simulator {
 
-constexpr int WGMMA_ROWS = 64, WGMMA_COLUMNS = 128;
-constexpr int WGMMA_SUMS = WGMMA_ROWS * WGMMA_COLUMNS / WARPGROUP;
+constexpr int WGMMA_ROWS = 64;
 
-// A K-major operand in shared memory: rows of 128 swizzled bytes, of which 32 are used.
+// A K-major operand in shared memory, with 32 bytes of each row. The rows come in eights, `stride`
+// apart: either of 128 swizzled bytes each, or of 16 plain ones, with the second 16 `leading` on.
 class Descriptor {
  public:
-  Descriptor(unsigned long long bits, Address site)
-      : start((bits & FIELD) << 4), stride((bits >> 32 & FIELD) << 4) {
-    // The leading offset, in bits 16 to 29, has no meaning for this layout.
-    if ((bits & ~(FIELD | FIELD << 16 | FIELD << 32)) != 1ull << 62) {
-      fail("descriptor", site, "%#llx is not a 128-byte swizzle with no base offset", bits);
+  Descriptor(unsigned long long bits, int rows, Address site)
+      : rows(rows),
+        start((bits & FIELD) << 4),
+        leading((bits >> 16 & FIELD) << 4),
+        stride((bits >> 32 & FIELD) << 4),
+        swizzled(bits >> 62) {
+    if ((bits & ~(FIELD | FIELD << 16 | FIELD << 32 | 1ull << 62)) != 0) {
+      fail("descriptor", site, "%#llx has a base offset, or a swizzle of under 128 bytes", bits);
     }
-    if (start % 1024 > 128 - 32 || start % 32 || stride % 1024) {
+    if (swizzled && (start % 1024 > 128 - 32 || start % 32 || stride % 1024)) {
       fail("descriptor", site, "start %u and stride %u do not fit the swizzle's 1024-byte period",
            start, stride);
     }
   }
 
   // Calls `visit(row, half, offset)` for the two 16-byte chunks of each row.
-  void for_each_chunk(int rows, auto visit) const {
+  void for_each_chunk(auto visit) const {
     for (int row = 0; row < rows; ++row) {
       for (int half = 0; half < 2; ++half) {
-        const long address = start + row / 8 * stride + row % 8 * 128 + half * 16;
-        visit(row, half, (address ^ (address >> 7 & 7) << 4) - SharedMemory::FIRST_ADDRESS);
+        const long eight = start + row / 8 * stride, line = eight + row % 8 * 128 + half * 16;
+        const long address =
+            swizzled ? line ^ (line >> 7 & 7) << 4 : eight + row % 8 * 16 + half * leading;
+        visit(row, half, address - SharedMemory::FIRST_ADDRESS);
       }
     }
   }
 
  private:
   static constexpr unsigned long long FIELD = 0x3fff;
-  unsigned start, stride;
+  int rows;
+  unsigned start, leading, stride;
+  bool swizzled;
 };
 
 // One thread's view of the rules for sums, which live on its stack.
@@ -60,8 +67,8 @@ class SumWatcher {
   }
 
   // One `wgmma` may follow another on the same sums. Any other use needs a fence in between.
-  void start(const float* sum, Address site) {
-    const Range sums = {address_of(sum), WGMMA_SUMS * sizeof(float)};
+  void start(const float* sum, int count, Address site) {
+    const Range sums = {address_of(sum), count * sizeof(float)};
     if (!fenced) fail("missing fence", site, "no wgmma_fence comes before the first wgmma");
     for (const Range& range : touched) {
       if (range.overlaps(sums)) fail("missing fence", site, "the sums were used since wgmma_fence");
@@ -88,12 +95,8 @@ class SumWatcher {
   InFlight<Range> in_flight;
 };
 
-struct Tiles {
-  Descriptor a, b;
-};
-
 inline SumWatcher sum_watchers[MAX_THREADS];
-inline InFlight<Tiles> tiles_in_flight[MAX_THREADS / WARPGROUP];
+inline InFlight<Descriptor> tiles_in_flight[MAX_THREADS / WARPGROUP];
 // Spares kernels with no `wgmma` the cost of watching their stacks.
 inline bool watching_sums;
 
@@ -118,17 +121,16 @@ void wgmma_commit() {
 void wgmma_wait(int pending) {
   sum_watchers[current_thread].wait(pending);
   meet_warpgroup("wgmma_wait", CALL_SITE, [&](auto& tiles) {
-    tiles.wait(pending, [](const Tiles& done) {
-      const auto release = [](int, int, long offset) { shared_memory.release_chunk(offset); };
-      done.a.for_each_chunk(WGMMA_ROWS, release);
-      done.b.for_each_chunk(WGMMA_COLUMNS, release);
+    tiles.wait(pending, [](const Descriptor& done) {
+      done.for_each_chunk([](int, int, long offset) { shared_memory.release_chunk(offset); });
     });
   });
 }
 
 // Holds an operand's chunks, and calls `set(row, word, bits)` for its contents.
-inline void read_operand(const Descriptor& tile, int rows, Address site, auto set) {
-  tile.for_each_chunk(rows, [&](int row, int half, long offset) {
+inline void read_operand(const Descriptor& tile, Address site, auto set) {
+  tiles_in_flight[current_thread / WARPGROUP].add(tile);
+  tile.for_each_chunk([&](int row, int half, long offset) {
     std::uint32_t words[4];
     const Address address = address_of(shared_memory.data()) + offset;
     shared_memory.hold_chunk(shared_memory.offset_of(address, sizeof words, site), site);
@@ -137,37 +139,51 @@ inline void read_operand(const Descriptor& tile, int rows, Address site, auto se
   });
 }
 
-void wgmma(Format format, float* sum, unsigned long long a, unsigned long long b, bool add) {
-  const Address site = CALL_SITE;
-  sum_watchers[current_thread].start(sum, site);
+// A is in each thread's `fragment` or, if that is null, where the descriptor `a` says.
+template <int COLUMNS>
+void multiply_for_warpgroup(Format format, float* sum, const unsigned* fragment,
+                            unsigned long long a, unsigned long long b, bool add, Address site) {
+  constexpr int SUMS = WGMMA_ROWS * COLUMNS / WARPGROUP;
+  sum_watchers[current_thread].start(sum, SUMS, site);
   struct {
     float* sum;
+    const unsigned* fragment;
     unsigned long long a, b;
     bool add;
-  } operands = {sum, a, b, add};
+  } operands = {sum, fragment, a, b, add};
   scheduler.meet(Scheduler::warpgroup, "wgmma", site, operands, [&](auto threads) {
+    static Product<WGMMA_ROWS, COLUMNS> product(format);  // Too large for a fiber's stack.
+    product.format = format;
     for (int thread = 0; thread < WARPGROUP; ++thread) {
       if (threads(thread).a != a || threads(thread).b != b || threads(thread).add != add) {
         fail("divergence", site, "thread %d of the warpgroup gives wgmma other operands", thread);
       }
+      const int top = thread / WARP * 16 + thread % WARP / 4, t = thread % 4;
+      for (int i = 0; fragment && i < 4; ++i) {
+        product.set_a(top + 8 * (i % 2), t + 4 * (i / 2), threads(thread).fragment[i]);
+      }
     }
-    const Tiles tiles = {{a, site}, {b, site}};
-    tiles_in_flight[current_thread / WARPGROUP].add(tiles);
-
-    static Product<WGMMA_ROWS, WGMMA_COLUMNS> product(format);  // Too large for a fiber's stack.
-    product.format = format;
-    read_operand(tiles.a, WGMMA_ROWS, site, [](auto... word) { product.set_a(word...); });
-    read_operand(tiles.b, WGMMA_COLUMNS, site, [](auto... word) { product.set_b(word...); });
+    if (!fragment)
+      read_operand({a, WGMMA_ROWS, site}, site, [](auto... word) { product.set_a(word...); });
+    read_operand({b, COLUMNS, site}, site, [](auto... word) { product.set_b(word...); });
     product.multiply();
     for (int thread = 0; thread < WARPGROUP; ++thread) {
       const int warp = thread / WARP, g = thread % WARP / 4, t = thread % 4;
-      for (int i = 0; i < WGMMA_SUMS; ++i) {
+      for (int i = 0; i < SUMS; ++i) {
         const int row = 16 * warp + g + 8 * (i / 2 % 2), column = 8 * (i / 4) + 2 * t + i % 2;
         float& cell = threads(thread).sum[i];
         cell = round_tensor_sum(product.result[row][column] + (add ? cell : 0));
       }
     }
   });
+}
+
+void wgmma(Format format, float* sum, unsigned long long a, unsigned long long b, bool add) {
+  multiply_for_warpgroup<128>(format, sum, nullptr, a, b, add, CALL_SITE);
+}
+
+void wgmma_from_registers(Format format, float* sum, const unsigned* a, unsigned long long b) {
+  multiply_for_warpgroup<64>(format, sum, a, 0, b, true, CALL_SITE);
 }
 
 }  // namespace simulator

@@ -45,7 +45,9 @@ def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
 
 
 def _can_halo(problem: Problem, core: Core, card: Card) -> bool:
-    return problem.kind != "grad_weight" and core.name != "wgmma" and halo.fits(problem, core, card)
+    if problem.kind == "grad_weight" or (core.name == "wgmma" and core.tf32x3):
+        return False
+    return halo.fits(problem, core, card)
 
 
 def takes_halo(algorithm: str, problem: Problem, card: Card) -> bool:

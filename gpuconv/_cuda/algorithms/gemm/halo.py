@@ -252,5 +252,6 @@ def _launch(
         threads=THREADS,
         shared_bytes=shared,
         seconds=schedule.seconds,
+        hopper=layer.core.name == "wgmma",
         extent=splits * result.size,
     )

@@ -88,6 +88,8 @@ def _work(layer: Layer, tiling: Tiling, box: Box, slabs: int, card: Card) -> Wor
             warps * (each * m * n + loads + m + 2),
             4 * warps * (loads + straddling),
         )
+    if core.name == "wgmma":  # One instruction does eight tiles, and reads their columns itself.
+        issued, wavefronts = warps * m * (n / 8 + 2), 4 * warps * (m + straddling) + 2 * m * n
     weights = 32 * layer.parts * tiling.columns
 
     # One slab.

@@ -15,7 +15,10 @@ from .layers import Layer
 
 THREADS = 128
 STAGES = 3
+_MOST_COLUMNS = 128
 _SUM_REGISTERS = 128
+_PART_REGISTERS = 32
+"""That three TF32 products take away from the sums."""
 _STAGE_VECTORS = 768
 """Of 16 bytes, in one stage of weights."""
 _BATCH_REGISTERS = 64
@@ -54,7 +57,7 @@ class Tiling(NamedTuple):
 
 def _widths(layer: Layer) -> set[int]:
     """Columns of a block that waste the fewest."""
-    unit = lcm(8, layer.interleave or 1)
+    unit = lcm(64 if layer.core.name == "wgmma" else 8, layer.interleave or 1)
     counts = (ceil_div(layer.columns, max(unit, most // unit * unit)) for most in (32, 64, 128))
     return {round_up(ceil_div(layer.columns, count), unit) for count in counts}
 
@@ -64,16 +67,18 @@ def _depths(layer: Layer) -> set[int]:
     return {ceil_div(layer.planes, ceil_div(layer.planes, most)) for most in (1, 2, 4, 8)}
 
 
-def _stage(layer: Layer, columns: int, planes: int) -> tuple[int, int]:
+def _stage(layer: Layer, rows: int, columns: int, planes: int) -> tuple[int, int]:
     """The steps and rounds with the least filler. A barrier costs about a third of a step."""
     needed = ceil_div(planes * layer.taps, 2)
     most = min(9, max(1, _STAGE_VECTORS // (2 * layer.parts * columns)))
+    if layer.core.name == "wgmma":  # It holds all of a stage's rows in registers.
+        most = min(most, _BATCH_REGISTERS * 16 // rows)
     steps = min(range(1, most + 1), key=lambda steps: ceil_div(needed, steps) * (steps + 0.35))
     return steps, ceil_div(needed, steps)
 
 
 def _tiling(layer: Layer, rows: int, columns: int, planes: int, positions: int) -> Tiling:
-    steps, rounds = _stage(layer, columns, planes)
+    steps, rounds = _stage(layer, rows, columns, planes)
     loaded = planes * layer.chunk * ceil_div(layer.source_bytes, 4)
     passes = max(1, min(_BATCH_REGISTERS // loaded, ceil_div(positions, THREADS)))
     # Neighbouring threads write the planes of one position, which must start in different banks.
@@ -86,22 +91,29 @@ def _tiling(layer: Layer, rows: int, columns: int, planes: int, positions: int) 
     )
     sums = rows * columns * layer.sums.itemsize // 4 // THREADS
     registers = min(
-        255, sums + max(passes * loaded, 32 * layer.parts) + 40 + 32 * layer.core.tf32x3
+        255,
+        sums + max(passes * loaded, 32 * layer.parts) + 40 + _PART_REGISTERS * layer.core.tf32x3,
     )
     return Tiling(rows, columns, planes, steps, rounds, positions, passes, whole, split, registers)
+
+
+def _is_feasible(layer: Layer, rows: int, columns: int, planes: int) -> bool:
+    """Whether registers hold the sums and a pass of loads, and a slab is no long sum by itself."""
+    sums = (
+        rows * columns * layer.sums.itemsize // 4 // THREADS + _PART_REGISTERS * layer.core.tf32x3
+    )
+    loaded = planes * layer.chunk * layer.source_bytes // 4
+    short = planes * layer.chunk * layer.taps <= LONGEST_RUN
+    return (
+        short and columns <= _MOST_COLUMNS and sums <= _SUM_REGISTERS and loaded <= _BATCH_REGISTERS
+    )
 
 
 def _tilings(layer: Layer, card: Card) -> Iterator[Tiling]:
     plenty = (1, *[1 << 12] * len(layer.slides))
     half = card.shared_per_multiprocessor // 2 - 1024
     for rows, columns, planes in product((256, 192, 128, 64), _widths(layer), _depths(layer)):
-        sums = rows * columns * layer.sums.itemsize // 4 // THREADS
-        if (
-            sums > _SUM_REGISTERS - 32 * layer.core.tf32x3
-            or planes * layer.chunk * layer.taps > LONGEST_RUN
-        ):
-            continue
-        if planes > 1 and planes * layer.chunk * layer.source_bytes > 4 * _BATCH_REGISTERS:
+        if not _is_feasible(layer, rows, columns, planes):
             continue
         ideal = best_box(layer.slides, plenty, rows, 1 << 30, 0.25).positions
         for slack in _SLACKS:
