@@ -37,6 +37,9 @@ def record(
     order, threads = memory_order(result), prod(extents)
     terms = ceil_div(h.size, up)
     nbytes = x.size * x.dtype.itemsize + result.size * result.dtype.itemsize
+    positions = up + period * down + 2 * extents[-1] * periods * ceil_div(down, up)
+    # The kernel works out the offset of a window's first cell, which may lie far outside.
+    offsets = (terms + x.shape[-1] + periods * stride) * abs(source.steps[-1])
     program.launch(
         "polyphase",
         {
@@ -72,5 +75,5 @@ def record(
         threads=SIMPLE_THREADS,
         seconds=program.card.simple_seconds(threads, 60 + 3 * periods * terms, terms, nbytes),
         contract=not ordered,
-        extent=up + period * down + 2 * extents[-1] * periods * ceil_div(down, up),
+        extent=max(positions, offsets),
     )
