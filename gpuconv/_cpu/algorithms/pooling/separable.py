@@ -42,7 +42,7 @@ from .windows import (
 )
 
 _BLOCK_BYTES = 3 << 20
-_SEARCH_BYTES = 1 << 20
+_SEARCH_BYTES = 2 << 20
 """A search makes more passes over more buffers, so it gains more from the cache."""
 _MAX_WINDOW = 1 << 18
 _SMALL_PLANE = 64
