@@ -261,3 +261,9 @@ def test_averages_that_tile_their_input_broadcast_their_gradient(window, channel
     y.flat[0] = -0.0
     results = dict(every_algorithm(gpuconv.avg_pool_grad, y, shape, window, **options))
     assert results["broadcast"].tobytes() == results["direct"].tobytes()
+
+
+def test_a_window_that_overhangs_its_padding_sends_nothing_there():
+    options = {"padding": [(0, 1)], "padding_mode": "reflect", "ceil_mode": True}
+    for name, x in every_algorithm(gpuconv.avg_pool_grad, ones(1), (1,), (3,), 2, **options):
+        assert x.tolist() == [1], name

@@ -23,7 +23,7 @@ _SHORT_RUN = 8
 
 def _tiles(axis: Axis) -> bool:
     adjacent = axis.span == axis.taps and (axis.stride == axis.taps or axis.out == 1)
-    return adjacent and axis.before == 0 and axis.taps * axis.out == axis.size
+    return adjacent and axis.before == axis.overhang == 0 and axis.taps * axis.out == axis.size
 
 
 def _work(problem: Problem) -> float:
