@@ -76,7 +76,7 @@ from ._api.pooling import (
 from ._cuda.runtime.device import NoGpuError
 from ._plan.plan import Plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "NoGpuError",
