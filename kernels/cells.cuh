@@ -42,7 +42,8 @@ __device__ float round_to_odd(From value) {
 template <class Float>
 __device__ Float tf32(Float value) {
 #if __CUDA_ARCH__ >= 800
-  return to_tf32(value);
+  const Float rounded = to_tf32(value);
+  return fabsf(value) < 0x1.ffcp127f ? rounded : value;  // The largest would round to Inf.
 #else
   static_assert(!same<Float, float>, "TF32 needs sm_80");
 #endif

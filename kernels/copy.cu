@@ -13,16 +13,19 @@ struct Params {
   Point source_strides, target_strides;
   Index source_step, target_step;  // between columns
   Index low_offset;                // split_tf32: from a high part to its low part
+  Index lenient;                   // split_tf32: see `low_part`
 };
 static_assert(MATCHES_PYTHON(Params{}));
 
 template <Transform HOW, class T>
-__device__ void write(T* target, Index low_offset, const Vector<Source, VECTOR>& cells) {
+__device__ void write(T* target, const Params& p, const Vector<Source, VECTOR>& cells) {
   if constexpr (HOW == Transform::split_tf32) {
     // One of the NaNs has a high part of no bits, which gemm.cu would take for padding.
     const auto cell = [&](int i) { return is_nan(cells[i]) ? quiet_nan() : convert<T>(cells[i]); };
     store_cells<VECTOR>(target, [&](int i) { return high_part(cell(i)); });
-    store_cells<VECTOR>(target + low_offset, [&](int i) { return low_part(cell(i)); });
+    store_cells<VECTOR>(target + p.low_offset, [&](int i) {
+      return p.lenient ? low_part<true>(cell(i)) : low_part(cell(i));
+    });
   } else {
     store_cells<VECTOR>(target, [&](int i) {
       T cell = HOW == Transform::saturate ? saturate<T>(cells[i]) : convert<T>(cells[i]);
@@ -52,5 +55,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     cells[i] = column + i < p.source_columns ? source[from + i * p.source_step] : Source{};
   }
   Target* to = target + dot(at, p.target_strides) + column * p.target_step;
-  write<TRANSFORM>(to, p.low_offset, cells);
+  write<TRANSFORM>(to, p, cells);
 }

@@ -102,9 +102,10 @@ struct MmaCore : Corner {
     if constexpr (same<T, float> && !TF32X3) {
       // Tensor cores truncate to TF32. Growing each cell by what that takes away on average rounds
       // without bias in one instruction, and keeps Inf, NaN and every value that TF32 holds.
+      // Rounding the product toward zero keeps the largest floats finite.
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        words[i] = __float_as_uint(__uint_as_float(words[i]) * 0x1.0017p0f);
+        words[i] = __float_as_uint(__fmul_rz(__uint_as_float(words[i]), 0x1.0017p0f));
     }
   }
 

@@ -16,7 +16,7 @@ constexpr bool ROUNDED = CORE != Core::fma && same<Factor, float> && !TF32X3;
 using Words = Vector<unsigned, 4>;
 
 // Word i of a part.
-template <class T>
+template <bool IS_SOURCE, class T>
 __device__ unsigned encode(const Vector<T, CHUNK>& cells, int part, int i) {
   if constexpr (is_half<T>) {
     return cells[2 * i].bits | unsigned(cells[2 * i + 1].bits) << 16;
@@ -25,7 +25,7 @@ __device__ unsigned encode(const Vector<T, CHUNK>& cells, int part, int i) {
   } else if constexpr (!same<T, float>) {
     return unsigned(cells[i] >> 32 * part);
   } else if constexpr (TF32X3) {
-    return __float_as_uint(part ? low_part(cells[i]) : high_part(cells[i]));
+    return __float_as_uint(part ? low_part<IS_SOURCE>(cells[i]) : high_part(cells[i]));
   } else if constexpr (ROUNDED) {
     return __float_as_uint(tf32(cells[i]));
   } else {
@@ -34,10 +34,12 @@ __device__ unsigned encode(const Vector<T, CHUNK>& cells, int part, int i) {
 }
 
 // A chunk's parts are `pitch` apart.
-__device__ inline void store_chunk(Words* to, Index pitch, const Vector<Factor, CHUNK>& cells) {
+template <bool IS_SOURCE>
+__device__ void store_chunk(Words* to, Index pitch, const Vector<Factor, CHUNK>& cells) {
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
-    store_cells<4>(to[part * pitch].cells, [&](int i) { return encode(cells, part, i); });
+    store_cells<4>(to[part * pitch].cells,
+                   [&](int i) { return encode<IS_SOURCE>(cells, part, i); });
   }
 }
 

@@ -123,7 +123,7 @@ struct Loader {
           i % TAP_CELLS < MOST_CHANNELS && loaded.inside[i / TAP_CELLS] && exists(channel);
       cells[i] = real ? convert<Factor>(loaded.cells[i]) : Factor{};
     }
-    store_chunk(halo.at(spot.plane, spot.position), PART_PITCH, cells);
+    store_chunk<true>(halo.at(spot.plane, spot.position), PART_PITCH, cells);
   }
 
   __device__ void gather_slowly(Halo& halo, Index first_channel) const {

@@ -60,5 +60,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Factor value = convert<Factor>(*address_if(real, weight, p.weight_strides(cell)));
     cells[i] = !real ? absent_weight<Factor>() : convert<Sum>(value) == 0 ? Factor{} : value;
   }
-  store_chunk(packed + row * PARTS * width + own, width, cells);
+  store_chunk<false>(packed + row * PARTS * width + own, width, cells);
 }

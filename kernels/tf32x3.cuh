@@ -19,11 +19,16 @@ __device__ inline float from_high_part(float high) {
 // NaN where three products would fall short of float32: for Inf and NaN, near either end of the
 // range, and for whole numbers that need a low part, since low times low is dropped. That marks
 // exactly the sums that must be done again.
-__device__ inline float low_part(float value) {
+//
+// It is enough for one factor to mark those. The other is LENIENT: it marks only the 24-bit whole
+// numbers, which two parts cannot hold, so that 16-bit pixels stay on the tensor cores.
+template <bool LENIENT = false>
+__device__ float low_part(float value) {
   const float low = value - __uint_as_float(__float_as_uint(high_part(value)) & TF32_BITS);
   const float size = fabsf(value);
   const bool ordinary = (value == 0) | ((size >= 0x1p-51f) & (size <= 0x1p55f));
-  const bool whole = (low != 0) & (value == rintf(value));
+  const bool whole =
+      LENIENT ? (size >= 0x1p23f) & (size < 0x1p24f) : (low != 0) & (value == rintf(value));
   return ordinary & !whole ? high_part(low) : quiet_nan();
 }
 

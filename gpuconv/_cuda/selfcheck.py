@@ -13,7 +13,7 @@ from gpuconv._core.problem import Operands, Problem
 
 from .algorithms import dense_tensors, job_of, record
 from .algorithms.favourite import UNPROVEN as UNPROVEN
-from .algorithms.gemm import cores, gemm
+from .algorithms.gemm import cores, forms, gemm
 from .algorithms.task import Task
 from .model import Card
 from .runtime import compiler
@@ -36,6 +36,8 @@ def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, bool]
     dtype = cores.factor_dtype(real) if algorithm == "mma" else real.dtype
     dtypes = Operands.of(x=dtype, y=dtype, weight=dtype)
     axes = Axis(9, 3).fit(1, 1), Axis(10, 3).fit(1, 0)
+    if forms.is_pointwise(real) and not real.channels_last:  # Its tiles are read the other way.
+        axes = Axis(9, 1).fit(0, 0), Axis(10, 1).fit(0, 0)
     trial = Problem("conv", axes, 2, 1, 24, 136, dtypes, precision=real.precision)
     if real.kind == "grad_weight":
         return trial.but(kind="grad_weight"), False

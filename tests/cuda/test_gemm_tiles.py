@@ -9,9 +9,10 @@ import pytest
 
 import gpuconv
 from tests.api import test_extreme_values as extreme
+from tests.simulator import replacing, simulated_gpu
 from tests.support.case import Case, whole_numbers
 from tests.support.checking import check_algorithms, check_case
-from tests.support.devices import GPU, SIMULATOR, on, on_each_device
+from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on, on_each_device
 from tests.support.gemm_cases import CASES, GEMMS, NAMED, on_kernel
 
 LAYER = Case("", "conv", (1, 72, 17, 18), (264, 72, 2, 2), {"padding": [(1, 0), (0, 0)]}, bias=True)
@@ -78,6 +79,30 @@ def test_extreme_values_tap_by_tap(device, case):
     kinds = (*extreme.NON_FINITE, extreme.barely_normal_data, extreme.large_whole_factors)
     trials = [(kind.__name__, *kind(case)) for kind in kinds]
     assert check_algorithms(case, device, trials, GEMMS, pick=on_kernel(False))
+
+
+@on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize("halo", [True, False])
+def test_the_largest_floats_stay_finite_in_tf32(device, halo):
+    case = NAMED["conv-dense"].but(precision="fast")
+    trials = [("largest data", *extreme.largest_data(case))]
+    assert check_algorithms(case, device, trials, ["mma", "wgmma"], pick=on_kernel(halo))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["conv", "conv_grad_weight"])
+def test_16_bit_pixels_are_exact_with_no_repair(function):
+    case = Case(
+        "pixels", "conv", (1, 16, 6, 7), (16, 16, 3, 3), {}, "uint16 float32"
+    ).with_function(function)
+    operands = case.but(dtypes="float32").operands(whole_numbers)
+    operands["x"] = np.random.default_rng(0).integers(2**16, size=case.shape, dtype="u2")
+    no_repair = replacing(
+        "gemm_sums.cuh", "return __syncthreads_or(found);", "return __syncthreads_or(false);"
+    )
+    with simulated_gpu(mutate=no_repair):
+        (result,) = case.run(operands, device="cuda", algorithm="tf32x3")
+    np.testing.assert_array_equal(result, case.run(operands, device="cpu")[0])
 
 
 @on(SIMULATOR, GPU)

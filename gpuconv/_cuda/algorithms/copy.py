@@ -46,16 +46,17 @@ def pack(
     axis: int,
     transform: str = "convert",
     low_offset: int = 0,
+    lenient: bool = False,
 ) -> None:
     """Copy into a target whose fastest axis is `axis`, which is extended with zeros.
 
-    ``"split_tf32"`` writes the low parts `low_offset` cells on.
+    ``"split_tf32"`` writes the low parts `low_offset` cells on. One factor may be `lenient`.
     """
     rows = _axes(source, target, [other for other in memory_order(target) if other != axis])
     rows += [_Axis(1, 0, 0)] * (_PACKED_RANK - len(rows))
     columns = _Axis(target.shape[axis], source.steps[axis], 1)
     filled = source.shape[axis]
-    _launch(program, source, target, rows, columns, filled, transform, False, low_offset)
+    _launch(program, source, target, rows, columns, filled, transform, False, low_offset, lenient)
 
 
 def seconds(card: Card, threads: int, vector: int, nbytes: int) -> float:
@@ -90,6 +91,7 @@ def _launch(
     transform: str,
     add: bool,
     low_offset: int = 0,
+    lenient: bool = False,
 ) -> None:
     rows = sorted(rows, key=lambda axis: (axis.size > 1, -abs(axis.source_step))) or [
         _Axis(1, 0, 0)
@@ -129,6 +131,7 @@ def _launch(
             "source_step": columns.source_step,
             "target_step": columns.target_step,
             "low_offset": low_offset,
+            "lenient": lenient,
         },
         blocks=blocks,
         threads=SIMPLE_THREADS,

@@ -12,7 +12,7 @@ UNPROVEN = ("wgmma",)
 """A missing fence would corrupt results silently, so "auto" leaves these alone until they have
 passed the tests and compute-sanitizer on a real card. Tuning checks them on each shape."""
 
-_AREA, _SAMPLES = 5000, 32
+_AREA, _SAMPLES = 12000, 64
 """Outputs of the size at which a layer's favourite is chosen."""
 _FACTOR, _SECONDS = 1.5, 12e-6
 """How far the favourite may fall behind the cheapest before it gives way."""

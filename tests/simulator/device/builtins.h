@@ -56,6 +56,12 @@ inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 inline float __double2float_rz(double x) { return simulator::round_toward_zero(x); }
 
+inline float __fmul_rz(float a, float b) {
+  const double exact = double(a) * b;
+  const float nearest = float(exact);
+  const bool beyond = __builtin_fabs(nearest) > __builtin_fabs(exact);
+  return beyond ? __builtin_nextafterf(nearest, 0) : nearest;
+}
 inline float rintf(float x) { return __builtin_rintf(x); }
 inline float rint(float x) { return __builtin_rintf(x); }
 inline double rint(double x) { return __builtin_rint(x); }

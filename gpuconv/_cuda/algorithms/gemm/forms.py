@@ -111,7 +111,9 @@ def packing_seconds(card: Card, tensor: Tensor, axis: int, core: Core) -> float:
     return copy.seconds(card, chunks, core.chunk, nbytes)
 
 
-def pack(program: Program, tensor: Tensor, axis: int, core: Core) -> tuple[Tensor, int]:
+def pack(
+    program: Program, tensor: Tensor, axis: int, core: Core, is_source: bool
+) -> tuple[Tensor, int]:
     """A copy with `axis` fastest, and the cells from a high TF32 part to its low part."""
     others = tensor.shape[:axis] + tensor.shape[axis + 1 :]
     order = list(range(len(others)))
@@ -119,5 +121,5 @@ def pack(program: Program, tensor: Tensor, axis: int, core: Core) -> tuple[Tenso
     shape = (*others, round_up(tensor.shape[axis], core.chunk))
     parts = program.empty((1 + core.tf32x3, *shape), core.factor)
     high, low = parts[0].transpose(*order), parts.steps[0]
-    copy.pack(program, tensor, high, axis, core.transform, low)
+    copy.pack(program, tensor, high, axis, core.transform, low, lenient=is_source)
     return high, low

@@ -101,9 +101,9 @@ def record(task: Task, variant: Variant) -> None:
     lows = [0, 0]
     if accesses[1] == "packed":
         with program.derived_from(weight):
-            weight, lows[1] = pack(program, weight, form.line_axes[1], size.core)
+            weight, lows[1] = pack(program, weight, form.line_axes[1], size.core, is_source=False)
     if accesses[0] == "packed":
-        source, lows[0] = pack(program, source, form.line_axes[0], size.core)
+        source, lows[0] = pack(program, source, form.line_axes[0], size.core, is_source=True)
     if launch.splits == 1:
         _launch(program, variant, (source, weight, operands.bias, into), lows, problem.relu)
         return
