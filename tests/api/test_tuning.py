@@ -125,8 +125,7 @@ def test_a_fast_wrong_configuration_loses_with_a_warning(clock, monkeypatch, fau
 
 CHILD = """
     import numpy as np, gpuconv as gc
-    from gpuconv._cuda import algorithms
-from gpuconv._plan import tuning
+    from gpuconv._plan import tuning
     timed = []
     tuning.measure = lambda rig, one, run: timed.append(one) or float(one.algorithm != "banded")
     x, weight = np.ones((2, 4, 40, 44), "f4"), np.ones((4, 4, 3, 3), "f4")
