@@ -1,7 +1,7 @@
 // Separable passes along up to three axes, in one trip through memory.
 //
-// A thread owns a strip (see strips.cuh) in each plane of a segment along z. Each axis has its own
-// way for a window to meet its cells:
+// A thread owns a strip (see chain_strips.cuh) in each plane of a segment along z. Each axis has
+// its own way for a window to meet its cells:
 //
 //   y  the thread loads the strip with its halo, and slides over its own registers
 //   z  the thread keeps the unfinished windows of the planes before, and adds each new plane to all
@@ -10,7 +10,7 @@
 // The pass along y comes before that along z, and the one along x at any X_TURN. Python names the
 // axes so that this is the filter's own order, on which rounded results depend. Several BRANCHES
 // may start from the same cells, as for a gradient's magnitude.
-#include "strips.cuh"
+#include "chain_strips.cuh"
 
 constexpr int PLANES = 1 + Z_HALO.cells();  // that a result depends on
 constexpr int X_FIRST = 0, X_BETWEEN = 1, X_LAST = 2;

@@ -1,11 +1,11 @@
 // The maximum or minimum over a footprint of any shape, at one shared load for each of its runs.
 //
-// A thread owns a strip (see strips.cuh) in one plane. The footprint is cut into PIECES, and those
-// into runs along y. For each piece the thread loads a column, and turns it, in its own registers,
-// into the extremes over ever more rows: each of LENGTHS is at most twice the one before. Where the
-// piece has runs of that length, the block shares its columns, and each run is a look-up. So a disk
-// costs its diameter, and not its area.
-#include "strips.cuh"
+// A thread owns a strip (see chain_strips.cuh) in one plane. The footprint is cut into PIECES, and
+// those into runs along y. For each piece the thread loads a column, and turns it, in its own
+// registers, into the extremes over ever more rows: each of LENGTHS is at most twice the one
+// before. Where the piece has runs of that length, the block shares its columns, and each run is a
+// look-up. So a disk costs its diameter, and not its area.
+#include "chain_strips.cuh"
 
 static_assert(X_HALO.before == 0 && Y_HALO.before == 0, "each piece has its own offset");
 static_assert(LENGTHS[0] == 1 && LENGTHS[LENGTHS.SIZE - 1] <= 1 + Y_HALO.after);

@@ -1,4 +1,4 @@
-"""What ``strips.cuh`` needs: which axis is which, how a result is stored, and the launch."""
+"""What ``chain_strips.cuh`` needs: which axis is which, how a result is stored, and the launch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from math import prod
@@ -67,7 +67,7 @@ class Sweep(NamedTuple):
 
     kernel: str
     constants: Mapping[str, Any]
-    """Besides those of ``strips.cuh``."""
+    """Besides those of ``chain_strips.cuh``."""
     numbers: Array
     """The weights and `cval`, in the dtype of the arithmetic."""
     axes: Axes
