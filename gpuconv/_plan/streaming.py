@@ -51,11 +51,13 @@ def streamed(gpu: Runtime, problem: Problem, configuration: Configuration, force
         gpu.start()
         if indivisible:
             return run_in_parts(problem, operands, problem.nbytes, run_part)
-        limit = min(part_bytes(problem), gpu.free_bytes() // (_FREE_SHARE * LANES))
-        while True:
+        share = gpu.free_bytes() // (_FREE_SHARE * LANES)
+        limit = max(_SMALLEST_PART, min(part_bytes(problem), share))
+        with suppress(MemoryError):
+            return run_in_parts(problem, operands, limit, run_part, partial(in_lanes, gpu))
+        while True:  # One part at a time, and ever smaller ones.
             try:
-                limit = max(limit, _SMALLEST_PART)
-                return run_in_parts(problem, operands, limit, run_part, partial(in_lanes, gpu))
+                return run_in_parts(problem, operands, limit, run_part)
             except MemoryError:
                 if (limit := min(limit, problem.nbytes) // 2) < _SMALLEST_PART:
                     raise
