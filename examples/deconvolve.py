@@ -37,9 +37,9 @@ def point_spread():
     return (psf / psf.sum()).astype(np.float32)
 
 
-def richardson_lucy(observed, psf, iterations):
+def richardson_lucy(observed, psf, iterations, precision="fast"):
     """The estimate of what was blurred, on NumPy or CuPy arrays alike."""
-    blur = gpuconv.prepare(gpuconv.conv3d, observed, psf, **BORDERS, precision="fast")
+    blur = gpuconv.prepare(gpuconv.conv3d, observed, psf, **BORDERS, precision=precision)
     # How much of each cell's light is seen. Near a reflecting border, that is not 1.
     sensitivity = blur.adjoint(np.ones_like(observed))
     estimate = observed.clip(1, None)

@@ -72,7 +72,7 @@ WRONG = "cells are wrong"
 @pytest.mark.slow
 @pytest.mark.parametrize("check", [pool("max_pool_grad-down"), omit("conv-same"), UNPOOL])
 def test_64_bit_indices(check, monkeypatch):
-    monkeypatch.setattr("gpuconv._cuda.runtime.program._NARROW", 0)
+    monkeypatch.setattr("gpuconv._cuda.runtime.program.NARROW", 0)
     with simulated_gpu() as gpu:
         check()
         assert {launch.kernel["Index"] for launch in gpu.launches} == {np.dtype(np.int64)}

@@ -99,7 +99,7 @@ def test_deconvolution_keeps_every_photon(xp):
     deconvolve = example("deconvolve")
     psf = deconvolve.point_spread()
     observed = np.random.default_rng(0).uniform(1, 100, (7, 12, 13)).astype(np.float32)
-    estimate = deconvolve.richardson_lucy(xp.asarray(observed), xp.asarray(psf), iterations=2)
+    estimate = deconvolve.richardson_lucy(xp.asarray(observed), xp.asarray(psf), 2, "full")
     predicted = gpuconv.conv3d(on_host(estimate), psf, **deconvolve.BORDERS, device="cpu")
     assert predicted.sum() == pytest.approx(observed.sum(), rel=1e-5)
 
