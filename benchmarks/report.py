@@ -72,7 +72,7 @@ def overall(results):
     ]
     present = [name for name in counting if name in classes]
     ratios = [class_score(classes[name], device).ratio for name in present]
-    goal = GOAL if present == counting else None
+    goal = GOAL[device] if present == counting else None
     return (Score(geometric_mean(ratios), goal) if ratios else None), present
 
 

@@ -21,7 +21,7 @@ class Target(NamedTuple):
     """Whether the ratio counts toward `GOAL`."""
 
 
-GOAL = 2.0
+GOAL = {"cuda": 2.0, "cpu": 2.5}
 """For the geometric mean over the classes that have a ratio to reach."""
 ROOFLINE_SHARE = 0.85
 """On a GPU, no row is asked for more than this share of its roofline."""

@@ -28,6 +28,8 @@ Clean = Callable[[Any], Any] | None
 _MAX_STEP = 16
 """Transforms do the work of stride 1 and dilation 1, so wider steps are left to others."""
 _SHORT = 256
+_FEW_CHANNELS = 4
+"""So few are quicker added one by one than stored and reduced."""
 _MASKED_CELLS = 1 << 25
 _TEMPORARIES = 8
 """Arrays of a block's size that are alive at once, at most."""
@@ -199,7 +201,9 @@ class OverlapSave:
         spread = xp.zeros((*some.shape[:3], *self._lengths), self.problem.sum_dtype)
         pairs = zip(terms[1:], self.problem.axes, strict=True)
         spread[(..., *(slice(0, len(t) * a.dilation, a.dilation) for t, a in pairs))] = some
-        return xp.conj(self._transform(xp, spread)) * sqrt(prod(self._lengths))
+        spectrum = self._transform(xp, spread)
+        spectrum *= sqrt(prod(self._lengths))
+        return xp.conj(spectrum, out=spectrum)
 
     def spectra(self, xp: Any, weight: Any) -> list[Any] | None:
         """What all blocks with these groups and filters share, unless that would be too large."""
@@ -233,10 +237,10 @@ class OverlapSave:
         for number, terms in enumerate(self._terms()):
             spectrum = self._spectrum(xp, weight, terms) if spectra is None else spectra[number]
             tiles = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs, clean)
-            products = self._transform(xp, tiles)[:, :, :, None] * spectrum
-            term = products.sum(axis=4) if len(terms[0]) > 1 else products[:, :, :, :, 0]
-            total = term if total is None else total + term
-            del tiles, products, term
+            tiles = self._transform(xp, tiles)
+            term = _mixed(tiles, spectrum)
+            total = term if total is None else xp.add(total, term, out=total)
+            del tiles, term
         axes = tuple(range(-self.problem.rank, 0))
         tiles = xp.fft.irfftn(total, self._lengths, axes=axes, norm="ortho")
         if len(tiles) == 1:
@@ -246,6 +250,20 @@ class OverlapSave:
             dense = kept.reshape(*kept.shape[:3], -1)
         pairs = zip(outputs, self.problem.axes, strict=True)
         return dense[(..., *(slice(0, len(out) * a.stride, a.stride) for out, a in pairs))]
+
+
+def _mixed(tiles: Any, spectrum: Any) -> Any:
+    """``(stack, N, G, C, ...)`` times ``(G, K, C, ...)``, summed over `C`. It spoils `tiles`."""
+    filters, channels = spectrum.shape[1:3]
+    if filters == channels == 1:
+        tiles *= spectrum[:, 0]
+        return tiles
+    if channels > _FEW_CHANNELS:
+        return (tiles[:, :, :, None] * spectrum).sum(axis=4)
+    total = tiles[:, :, :, :1] * spectrum[:, :, 0]
+    for channel in range(1, channels):
+        total += tiles[:, :, :, channel : channel + 1] * spectrum[:, :, channel]
+    return total
 
 
 def _cost_of_shrinking(tiles: list[_Tile]) -> float:

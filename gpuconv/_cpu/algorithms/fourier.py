@@ -50,7 +50,7 @@ def _blocks(problem: Problem, clean: fft.Clean = None) -> tuple[float, forward.B
         plan = fft.OverlapSave(problem, size // itemsize, _SPANS)
         per_line = 10e-9 * problem.rank / 2 ** (plan.depth / problem.rank)
         per_cell = (
-            (0.11e-9 * plan.depth + 0.5e-9 + per_line) * (1 + size / 2**24) * (0.5 + itemsize / 8)
+            (0.11e-9 * plan.depth + 0.5e-9 + per_line) * (1 + size / 2**23) * (0.5 + itemsize / 8)
         )
         work = plan.transformed * per_cell + plan.multiplied * 0.25e-9 * itemsize
         threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, plan.shape)))
