@@ -229,6 +229,11 @@ class OverlapSave:
         tiles[..., first.out :] = rows[1:, ..., : first.length - first.out]
         return tiles
 
+    def tiles(self, xp: Any, x: Any, terms: Block, outputs: Block, clean: Clean) -> Any:
+        """The spectra of the tiles that some outputs read with some channels and taps."""
+        held = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs, clean)
+        return self._transform(xp, held)
+
     def sums(
         self, xp: Any, x: Any, weight: Any, spectra: Any, outputs: Block, clean: Clean = None
     ) -> Any:
@@ -236,11 +241,13 @@ class OverlapSave:
         total = None
         for number, terms in enumerate(self._terms()):
             spectrum = self._spectrum(xp, weight, terms) if spectra is None else spectra[number]
-            tiles = self._load(xp, x[:, :, slices(terms)[0]], terms[1:], outputs, clean)
-            tiles = self._transform(xp, tiles)
-            term = _mixed(tiles, spectrum)
+            term = mixed(self.tiles(xp, x, terms, outputs, clean), spectrum)
             total = term if total is None else xp.add(total, term, out=total)
-            del tiles, term
+            del term
+        return self.inverse(xp, total, outputs)
+
+    def inverse(self, xp: Any, total: Any, outputs: Block) -> Any:
+        """The block of `y` whose tiles have this spectrum."""
         axes = tuple(range(-self.problem.rank, 0))
         tiles = xp.fft.irfftn(total, self._lengths, axes=axes, norm="ortho")
         if len(tiles) == 1:
@@ -252,7 +259,7 @@ class OverlapSave:
         return dense[(..., *(slice(0, len(out) * a.stride, a.stride) for out, a in pairs))]
 
 
-def _mixed(tiles: Any, spectrum: Any) -> Any:
+def mixed(tiles: Any, spectrum: Any) -> Any:
     """``(stack, N, G, C, ...)`` times ``(G, K, C, ...)``, summed over `C`. It spoils `tiles`."""
     filters, channels = spectrum.shape[1:3]
     if filters == channels == 1:

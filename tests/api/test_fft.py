@@ -118,3 +118,17 @@ def test_huge_cells_and_nan_weights_are_not_summed_term_by_term(shape, monkeypat
     weight.flat[5] = np.nan
     assert np.isnan(conv(x, weight, **options)).all()
     assert not conv(x, weight, out=np.ones(expected.shape, "u1"), **options).any()
+
+
+@pytest.mark.parametrize("cell", [1, np.nan, 3e38])
+def test_one_tile_whose_two_factors_are_transformed_together(cell, monkeypatch):
+    monkeypatch.setattr(fourier, "worthwhile", lambda _: 2)
+    monkeypatch.setattr(fourier.forward, "convolution", None)
+    caches.clear()
+    x, weight = np.random.default_rng(0).random((2, 1, 1, 150), "f4")
+    x[0, 0, 7], options = cell, {"padding": "full", "activation": "relu", "device": "cpu"}
+    operator = gc.prepare(gc.conv, x, weight, [-1], **options, precision="fast", algorithm="fft")
+    expected = gc.conv(x, weight, [-1], **options, algorithm="direct")
+    for _ in range(2):
+        assert_allclose(operator(x), expected, atol=1e-5 * np.nanmax(expected))
+    caches.clear()
