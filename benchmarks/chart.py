@@ -18,12 +18,10 @@ def draw(results, path):
         ratios = [score(record, device).ratio for record in records]
         axes.barh(place, mean.ratio - 1, 0.7, left=1, color=WIN if mean.ratio >= 1 else LOSS)
         axes.plot(ratios, [place] * len(ratios), "k.", markersize=4, label="one row")
-        if mean.target:
-            axes.plot(mean.target, place, "|", color="crimson", ms=16, mew=2, label="target")
         rivals = sorted({rival(record, device)[0].split(".")[0] for record in records})
         labels.append(f"{name} (vs {', '.join(rivals)})")
         means.append(f"{mean.ratio:.2f}x")
-        spread += [*ratios, mean.target or 1]
+        spread += ratios
 
     # A factor of two is as long to the left as to the right.
     reach = 1.2 * max(max(spread), 1 / min(spread))
@@ -41,6 +39,6 @@ def draw(results, path):
     marks = {line.get_label(): line for line in axes.get_legend_handles_labels()[0]}
     figure.legend(marks.values(), marks, loc="outside lower right", ncols=2, frameon=False)
     mean, counted = overall(results)
-    summary = f"\n{mean.ratio:.2f}x over the {len(counted)} classes with a target" if mean else ""
+    summary = f"\n{mean.ratio:.2f}x over the {len(counted)} main classes" if mean else ""
     axes.set_title(f"gpuconv on {results['hardware']}{summary}")
     figure.savefig(path, dpi=120)
