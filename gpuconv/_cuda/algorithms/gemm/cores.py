@@ -105,7 +105,8 @@ def tf32x3(problem: Problem, card: Card) -> Core:
     terms = summed.get(problem.kind, problem.batch * problem.windows)
     require(card.arch >= 80 and problem.dtype == FLOAT32 and terms >= 16)
     rate = _mma_rate(card) / 6
-    return Core("mma", FLOAT32, rate, _TF32X3, "split_tf32")
+    # Stride phases need registers of their own, and the largest tile would then spill in its loop.
+    return Core("mma", FLOAT32, rate, _TF32X3[problem.transposed :], "split_tf32")
 
 
 def wgmma(problem: Problem, card: Card) -> Core:
