@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import gpuconv as gc
 from gpuconv._api import dispatch
+from gpuconv._cuda import runtime, selfcheck
 from gpuconv._cuda.runtime import compiler
 from tests.simulator import replacing, simulated_gpu
 from tests.support.case import on_host, real_numbers, whole_numbers
@@ -210,8 +211,11 @@ class TestLittleGpuMemory:
     def test_host_arrays_larger_than_it(self, case):
         operands = case.operands(whole_numbers)
         needed = case.explain(operands, device="cpu").problem.nbytes
+        with simulated_gpu():  # Tensor cores have their check while there is room for it.
+            plan = case.explain(operands, device="cuda")
+            assert selfcheck.verdict(runtime.require(), plan.algorithm, plan.problem, run=True)
         with simulated_gpu(memory=needed * 2 // 3) as gpu:
-            only = [case.explain(operands, device="cuda").algorithm]
+            only = [plan.algorithm]
             check_algorithms(case, "cuda", [("in parts", operands, True)], only)
             assert gpu.downloads > 1
 
