@@ -53,6 +53,19 @@ def test_an_input_gradient_counts_the_taps_that_land():
         assert value == in_runs(y[:, outputs] * weight[:, 0, cell - outputs])
 
 
+def test_a_short_sum_under_a_long_window_is_one_run():
+    """13,184 taps are tried for each cell, and at most 5,120 of them land."""
+    rng = np.random.default_rng(0)
+    y, weight = rng.standard_normal((64, 80), "f4"), rng.standard_normal((64, 1, 206), "f4")
+    expected = np.zeros(285, "f4")
+    for channel, output in np.ndindex(y.shape):
+        expected[output : output + 206] += y[channel, output] * weight[channel, 0]
+    options = {"precision": "reproducible", "device": "cpu"}
+    for name in gpuconv.explain(gpuconv.conv_transpose, y, weight, **options).candidates:
+        (found,) = gpuconv.conv_transpose(y, weight, **options, algorithm=name)
+        assert found.tobytes() == expected.tobytes(), name
+
+
 def test_each_slice_of_a_weight_gradient_has_runs(monkeypatch):
     monkeypatch.setattr("gpuconv._core.problem._SLICED_CELLS", 6)  # Or it takes 2**31 products.
     y, x = noise(1, 50_001), noise(1, 50_002)

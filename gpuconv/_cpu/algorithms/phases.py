@@ -52,7 +52,6 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     gaps = reached < prod(problem.shapes.x[3:])
     padded = any(phase.axis.padded for phases in per_axis for phase in phases)
     check = padded and not is_whole(problem.dtypes.weight)
-    counted = padded and problem.precision == "reproducible" and needs_runs(problem)
     prepared = cache(convolution)
     masked = cache(lambda part: direct.convolution(part, absent_padding=True))
     steps = []
@@ -62,6 +61,9 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
         steps.append((part, prepared(part), cells, taps))
 
     charge(len(steps) * ENTRY_BYTES)
+    # A phase would count its zeros towards a run, even if the terms that land are few.
+    long = any(needs_runs(part) for part, *_ in steps)
+    counted = padded and problem.precision == "reproducible" and long
 
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]
