@@ -1,7 +1,6 @@
 """Functions that can be run or explained, and `explain` itself."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Concatenate, ParamSpec
 from weakref import WeakKeyDictionary
 
@@ -13,8 +12,6 @@ from .ranks import named_form
 
 P = ParamSpec("P")
 
-definitions: WeakKeyDictionary[Callable[..., Any], Callable[..., Invocation]] = WeakKeyDictionary()
-"""For each core function, what sorts its arguments without running it."""
 _planners: WeakKeyDictionary[Callable[..., Any], Callable[..., Plan]] = WeakKeyDictionary()
 
 
@@ -28,7 +25,6 @@ def operations(
         def form(*args: P.args, **kwargs: P.kwargs) -> Any:
             return dispatch.run(*define(rank, *args, **kwargs))
 
-        definitions[form] = partial(define, rank)
         explained_by(form, lambda *args, **kwargs: dispatch.plan(define(rank, *args, **kwargs)))
         return named_form(form, define, rank, returns=Any)
 

@@ -78,7 +78,7 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
                 _result(gpu, trial, one, kernel["TF32X3"]) for one in (checked, direct)
             )
             passed = bool(np.array_equal(found, wanted))
-        except gpu.out_of_memory:
+        except MemoryError:  # CuPy's own error is one, and RMM's is nothing more
             return None
         compiler.store(kernel, name, b"pass" if passed else b"fail")
     if not passed:

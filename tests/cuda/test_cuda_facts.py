@@ -111,7 +111,7 @@ def test_transfers_keep_values_and_memory_order(gpu, dtype):
 
 @on_both
 def test_running_out_of_memory_is_an_error_to_recover_from(gpu, xp):
-    with pytest.raises(gpu.out_of_memory):
+    with pytest.raises(MemoryError):
         xp.empty(gpu.free_bytes() * 4, np.uint8)
     assert xp.zeros(2, np.uint8).tolist() == [0, 0]
 

@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpuconv._api import dispatch
+from gpuconv._core import disk
 from gpuconv._cuda import algorithms
-from gpuconv._cuda.runtime import compiler
 from tests.simulator import replacing, simulated_gpu
 from tests.support.case import whole_numbers
 from tests.support.matrix import BY_NAME
@@ -58,7 +58,7 @@ def test_a_new_driver_or_a_damaged_outcome_means_a_new_check(monkeypatch):
     with fresh_gpu() as gpu:
         call = prepared(gpu)
         call()
-        (outcome,) = compiler.cache_root().glob("*/check-*")
+        (outcome,) = disk.cache_root().glob("*/check-*")
         for change in (
             lambda: outcome.write_bytes(b"pa"),
             lambda: monkeypatch.setattr(gpu.cupy.cuda.runtime, "driverGetVersion", lambda: 13010),

@@ -10,6 +10,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import gpuconv
+from gpuconv._core import disk
 from gpuconv._cuda import runtime
 from gpuconv._cuda.model import REFERENCE_CARDS
 from gpuconv._cuda.runtime import compiler
@@ -279,10 +280,10 @@ def test_everything_is_put_back():
     def state():
         return sys.modules.get("cupy"), compiler.build, os.environ.get("GPUCONV_CACHE_DIR")
 
-    before, users_cache = state(), compiler.cache_root()
+    before, users_cache = state(), disk.cache_root()
     with simulated_gpu() as gpu:
         assert runtime.require().cupy is gpu.cupy is sys.modules["cupy"]
-        assert compiler.cache_root() != users_cache
+        assert disk.cache_root() != users_cache
     assert state() == before
 
 

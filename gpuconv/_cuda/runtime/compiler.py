@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from gpuconv._core import disk
-from gpuconv._core.disk import cache_root as cache_root
 from gpuconv._core.disk import digest
 
 _PACKAGE = Path(__file__).parents[2]

@@ -56,8 +56,6 @@ class Runtime:
         self.cupy = cupy
         self.current_device = cupy.cuda.runtime.getDevice
         self.on_device = cupy.cuda.Device
-        self.out_of_memory = MemoryError
-        """What every allocator raises: CuPy's own error is one, and RMM's is nothing more."""
         self.verdicts: dict[Any, bool] = {}
         """The outcomes of the tensor-core checks."""
         self._captured: list[Any] = []
