@@ -117,6 +117,16 @@ __device__ void load_matrices(unsigned (&fragment)[4], const void* row) {
   }
 }
 
+// The same for two matrices, which the first 16 lanes name.
+template <bool TRANSPOSE>
+__device__ void load_matrices(unsigned (&fragment)[2], const void* row) {
+  static_assert(TRANSPOSE);
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(fragment[0]), "=r"(fragment[1])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // Each `mma_*` is sum += A B, with `sum[i]` at row g + 8 (i / 2), column 2t + i % 2 of a 16x8 tile.
 // Register i of A holds row g + 8 (i % 2), and each register of B holds column g. Along the sum,
 // A's register i and B's register j hold the 32-bit words t + 4 (i / 2) and t + 4j.

@@ -26,7 +26,7 @@ void wait_async(int pending);
 
 enum class Format { float16, bfloat16, tf32 };
 
-void load_matrices(unsigned* fragment, const void* row, bool transpose);
+void load_matrices(unsigned* fragment, int count, const void* row, bool transpose);
 void mma(Format format, float* sum, const unsigned* a, const unsigned* b);
 void mma_float64(double* sum, const double* a, double b);
 

@@ -16,9 +16,9 @@ inline float float16_to_float(unsigned short bits) { return simulator::float16_t
 inline unsigned short to_float16(float value) { return simulator::to_float16(value); }
 inline unsigned short to_float16(double value) { return simulator::to_float16(value); }
 
-template <bool TRANSPOSE>
-void load_matrices(unsigned (&fragment)[4], const void* row) {
-  simulator::load_matrices(fragment, row, TRANSPOSE);
+template <bool TRANSPOSE, int COUNT>
+void load_matrices(unsigned (&fragment)[COUNT], const void* row) {
+  simulator::load_matrices(fragment, COUNT, row, TRANSPOSE);
 }
 
 inline void mma_float16(float (&sum)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {

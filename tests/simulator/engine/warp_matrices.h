@@ -8,7 +8,7 @@
 
 namespace simulator {
 
-void load_matrices(unsigned* fragment, const void* row, bool transpose) {
+void load_matrices(unsigned* fragment, int count, const void* row, bool transpose) {
   constexpr int ROW_BYTES = 16;
   const Address site = CALL_SITE, address = address_of(row);
   const std::size_t offset = shared_memory.offset_of(address, ROW_BYTES, site);
@@ -24,7 +24,7 @@ void load_matrices(unsigned* fragment, const void* row, bool transpose) {
   scheduler.meet(Scheduler::warp, "load_matrices", site, operands, [&](auto lanes) {
     for (int lane = 0; lane < WARP; ++lane) {
       const int g = lane / 4, t = lane % 4;
-      for (int matrix = 0; matrix < 4; ++matrix) {
+      for (int matrix = 0; matrix < count; ++matrix) {
         const auto cell = [&](int column) -> unsigned {
           return transpose ? lanes(8 * matrix + column).row[g] : lanes(8 * matrix + g).row[column];
         };
