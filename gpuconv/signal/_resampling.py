@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import lru_cache
 from math import gcd, prod
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -15,19 +15,20 @@ from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole, real_
 from gpuconv._core.geometry import as_slice, ceil_div
 from gpuconv._core.partition import block_shape, box, cut, slices
 from gpuconv._core.problem import Precision, Shape
+from gpuconv._cpu.results import all_finite
 from gpuconv._filters import planning
 from gpuconv._filters.devices import as_array, device_of, handing_back, module_of, on_gpu
 from gpuconv._filters.sliding import cells_read, real_parts
 from gpuconv._filters.weights import cast
 
 from ._extension import Extension, extended
+from ._levels import Level, level_of, row_blocks
 from ._operands import chosen_precision
 from ._polyphase import Rates, resample, stop_with_plan
 
-Level = Literal["mean", "median", "minimum", "maximum"]
-
 _EXTENSIONS = get_args(Extension)
-_LEVELS = {"mean": "mean", "median": "median", "minimum": "min", "maximum": "max"}
+_LEVELS = get_args(Level)
+_LEVELS_AT_ONCE = 1 << 20
 _COPIED_CELLS = 1 << 22
 _SHORT = 64
 """Signals of up to so many cells are quickest as rows of a matrix (measured on Zen 5)."""
@@ -211,7 +212,8 @@ def _resampled(
     if planning.explaining():
         stop_with_plan(x, h, rates, out, precision, result)
     if mode in _LEVELS:
-        _around_level(x, h, rates, out, _level(x, mode, dtype), precision)
+        for rows in row_blocks(x.shape, _LEVELS_AT_ONCE):
+            _around_level(x[rows], h, rates, out[rows], level_of(x[rows], mode, dtype), precision)
     elif _many_and_short(x, out) and not cval and precision != "reproducible":
         _as_one_matrix(x, h, rates, out, mode, precision)
     else:
@@ -232,11 +234,14 @@ def _as_one_matrix(x: Any, h: Any, rates: Rates, out: Any, mode: Any, precision:
     longest = x.shape.index(max(x.shape[:-1]))
     x, out = x.swapaxes(longest, -2), out.swapaxes(longest, -2)
     conv(x, effects.T[..., None], channels_last=True, out=out)
-    if not all(np.isfinite([part.min(), part.max()]).all() for part in real_parts(out)):
-        spoilt = ~np.isfinite(out).all(axis=-1)  # These rows' zeros may have spread a NaN.
-        mended = out[spoilt]
-        _with_ends(x[spoilt], h, rates, mended, mode, 0, precision)
-        out[spoilt] = mended
+    if all(map(all_finite, real_parts(out))):
+        return
+    for rows in row_blocks(x.shape, _COPIED_CELLS // max(effects.shape)):
+        spoilt = ~np.isfinite(out[rows]).all(axis=-1)  # These rows' zeros may have spread a NaN.
+        if spoilt.any():
+            mended = out[rows][spoilt]
+            _with_ends(x[rows][spoilt], h, rates, mended, mode, 0, precision)
+            out[rows][spoilt] = mended
 
 
 def _with_ends(
@@ -260,11 +265,6 @@ def _ends(size: int, taps: int, rates: Rates, outputs: int) -> list[range]:
     head = range(outputs)[: max(0, ceil_div(taps - up - first, down))]
     tail = range(outputs)[max(len(head), ceil_div(size * up - first, down)) :]
     return [end for end in (head, tail) if end]
-
-
-def _level(x: Any, name: str, dtype: DType) -> Any:
-    options = {"dtype": np.result_type(x.dtype, FLOAT64)} if name == "mean" else {}
-    return getattr(module_of(x), _LEVELS[name])(x, axis=-1, keepdims=True, **options).astype(dtype)
 
 
 def _blocks(out: Any, outputs: range, taps: int, rates: Rates) -> Iterator[tuple[Any, range]]:

@@ -1,5 +1,7 @@
 """`upfirdn` and `resample_poly` against SciPy itself, and each place where they depart."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.signal
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpuconv import signal
 from gpuconv._core.summation import LONGEST_RUN
-from gpuconv.signal import _resampling
+from gpuconv.signal import _levels, _resampling
 from tests.support.adapters import SEEDS, assert_same, from_gpu, seeded, to_gpu, whole_numbers
 from tests.support.devices import GPU, NUMPY, SIMULATOR, SLOW_SIMULATOR, on, simulated_gpu
 
@@ -244,3 +246,39 @@ def test_reproducible_bits_are_the_same_on_both_devices(device, dtype, taps):
     expected = signal.upfirdn(h, x, 3, down, precision="reproducible")
     assert_same(from_gpu(signal.upfirdn(h, to_gpu(x), 3, down, precision="reproducible")), expected)
     assert_close(expected, scipy.signal.upfirdn(h, x, 3, down))
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "f4", ">f8", "c8"])
+@pytest.mark.parametrize("size", [50, 1000, 1001])
+def test_the_median_of_a_signal_that_is_too_long_to_copy(dtype, size, monkeypatch):
+    monkeypatch.setattr(_levels, "_SORTED_CELLS", 100)
+    monkeypatch.setattr(_levels, "_SAMPLE_CELLS", 20)
+    monkeypatch.setattr(_levels, "_MARGIN", 2)
+    noise, ramp = np.random.default_rng(0).uniform(0, 200, size), np.linspace(0, 200, size)
+    x = np.array([noise, noise > 100, ramp, ramp[::-1], np.arange(size) % 50, 0 * ramp]).astype(
+        dtype
+    )
+    if x.dtype.kind in "fc":
+        x[2, 7], x[3, : size // 4] = np.nan, np.inf
+    x += 1j * x[0, ::-1] if dtype == "c8" else False
+    with np.errstate(all="ignore"):
+        expected = np.median(x, axis=-1, keepdims=True).astype(complex)
+        np.testing.assert_array_equal(_levels.level_of(x, "median", expected.dtype), expected)
+
+
+@pytest.mark.parametrize("shape", [(1 << 21,), (1 << 11, 1 << 10), (4, 1 << 19)])
+def test_a_median_does_not_copy_the_signal(shape, monkeypatch):
+    x = np.random.default_rng(0).random(shape)
+    options = {"up": 1, "down": 4, "window": [0.25, 0.5, 0.25], "padtype": "median"}
+    expected = scipy.signal.resample_poly(x, **options)
+    monkeypatch.setattr(_levels, "_SORTED_CELLS", 1 << 17)
+    monkeypatch.setattr(_resampling, "_COPIED_CELLS", 1 << 16)
+    monkeypatch.setattr(_resampling, "_LEVELS_AT_ONCE", 1 << 15)
+    tracemalloc.start()
+    try:
+        y = signal.resample_poly(x, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_close(y, expected)
+    assert peak - y.nbytes < x.nbytes / 2
