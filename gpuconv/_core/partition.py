@@ -67,6 +67,12 @@ def slices(block: Iterable[range]) -> tuple[slice, ...]:
     return tuple(map(as_slice, block))
 
 
+def relative(block: Block, outer: Block) -> Block:
+    """A block's indices in an array that holds the positions `outer`."""
+    pairs = zip(block, outer, strict=True)
+    return tuple(range(some.start - held.start, some.stop - held.start) for some, held in pairs)
+
+
 def trailing(block: Iterable[range]) -> Any:
     """The index of these ranges along an array's last axes."""
     return (..., *slices(block))

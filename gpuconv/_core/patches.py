@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .dtypes import Array
 from .geometry import Axis, PaddingMode, as_slice, sources
-from .partition import inside
+from .partition import Block, inside, slices
 
 _MAX_RUNS = 5
 """Along one axis. With more, one gather is cheaper than a copy for each combination of runs."""
@@ -143,3 +144,16 @@ class Patch:
                 target[(..., np.flatnonzero(table < 0), *[slice(None)] * later)] = blank
         for index in self._overhangs:
             target[index] = blank
+
+
+def wrapped(x: Array, positions: Block) -> Array:
+    """The cells at these positions of an array that repeats: a view, unless they pass an end."""
+    pairs = list(zip(positions, x.shape, strict=True))
+    if all(some.start >= 0 and some.stop <= size for some, size in pairs):
+        return x[slices(positions)]
+    axes = [
+        Axis(size, 1, before=-some.start, out=len(some), mode="circular") for some, size in pairs
+    ]
+    patch = Patch(axes)
+    patch.fill(x, copy := np.empty_like(x, shape=patch.shape))
+    return copy

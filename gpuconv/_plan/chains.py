@@ -5,15 +5,14 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from gpuconv._core import caches
 from gpuconv._core.algorithm import Unsupported
 from gpuconv._core.chain.arithmetic import TypedFilter
 from gpuconv._core.dtypes import Array
 from gpuconv._core.overlap import overlaps
-from gpuconv._core.partition import Block, box, cube_shape, cut, slices
+from gpuconv._core.partition import Block, box, cube_shape, cut, relative, slices
 from gpuconv._core.passes import Halo
+from gpuconv._core.patches import wrapped
 from gpuconv._core.problem import Shape
 from gpuconv._cuda import chain
 from gpuconv._cuda.model import Card
@@ -94,11 +93,10 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
         return prod(cells) * (x.itemsize + out.itemsize)
 
     def run(kept: Block) -> None:
-        held = list(map(_held, kept, halos, x.shape))
-        cells = gpu.upload(_gathered(x, held))
+        held = tuple(map(_held, kept, halos, x.shape))
+        cells = gpu.upload(wrapped(x, held))
         fill(cells, result := gpu.cupy.empty_like(cells, filter.dtype))
-        own = [range(k.start - h.start, k.stop - h.start) for k, h in zip(kept, held, strict=True)]
-        gpu.download(result[slices(own)], out[slices(kept)])
+        gpu.download(result[slices(relative(kept, held))], out[slices(kept)])
 
     limit = gpu.free_bytes() // _FREE_SHARE
     while True:
@@ -119,10 +117,3 @@ def _held(kept: range, halo: Halo, size: int) -> range:
     if stop - start >= size or (wraps and len(halo.modes) > 1):
         return range(size)
     return range(start, stop) if wraps else range(max(start, 0), min(stop, size))
-
-
-def _gathered(x: Array, held: list[range]) -> Array:
-    inside = [cells.start >= 0 and cells.stop <= n for cells, n in zip(held, x.shape, strict=True)]
-    if all(inside):
-        return x[slices(held)]
-    return x[np.ix_(*(np.array(cells) % n for cells, n in zip(held, x.shape, strict=True)))]

@@ -102,8 +102,8 @@ def _typed_as_usual(job: Job, x: Any) -> TypedFilter:
     return arithmetic.typed_filter(filter, cells)
 
 
-def _cpu_plan(job: Job, x: Any) -> chain.Plan:
-    return chain.plan(_typed_as_usual(job, x), x.shape, x.strides)
+def _cpu_plan(job: Job, x: Any) -> chain.Strategy:
+    return chain.strategy(_typed_as_usual(job, x), x.shape, x.strides)
 
 
 def prepare(job: Job, x: Any) -> Step:
@@ -203,7 +203,7 @@ def _by_range(backend: Backend, dtype: DType, shape: Shape, strides: Shape, filt
 
 def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
     typed = arithmetic.typed_filter(filter, cells)
-    run = chain.plan(typed, shape, strides).run
+    run = chain.strategy(typed, shape, strides).run
     branches, checked = len(typed.branches), typed.checked
 
     def step(x: Array, out: Array, fresh: bool) -> None:
@@ -211,11 +211,16 @@ def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
             return run((x,) * branches, out)
         if not overlaps(x, out):
             if checked and out.nbytes > _MAX_TEMPORARY_BYTES:  # Find any misfit before writing.
-                run((x,) * branches, as_strided(np.empty(1, out.dtype), shape, [0] * len(shape)))
+                nowhere = as_strided(np.empty(1, out.dtype), shape, [0] * len(shape))
+                chain.strategy(typed, shape, strides, dry=True).run((x,) * branches, nowhere)
             if not checked or out.nbytes > _MAX_TEMPORARY_BYTES:
                 return run((x,) * branches, out)
         is_input = x.__array_interface__ == out.__array_interface__
-        if is_input and not checked and (in_place := chain.plan_in_place(typed, shape, strides)):
+        if (
+            is_input
+            and not checked
+            and (in_place := chain.strategy_in_place(typed, shape, strides))
+        ):
             return in_place.run((x,) * branches, out)
         run((x,) * branches, result := np.empty_like(out))
         out[...] = result

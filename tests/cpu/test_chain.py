@@ -12,8 +12,11 @@ from numpy.testing import assert_allclose
 import gpuconv
 from gpuconv import ndimage
 from gpuconv._core import caches
-from gpuconv._cpu.chain import program, sweeps
+from gpuconv._core.chain import arithmetic
+from gpuconv._cpu import chain
+from gpuconv._cpu.chain import program, regions, strategies, sweeps
 from gpuconv._cpu.runtime import scratch
+from gpuconv.ndimage import _devices
 from tests.support.adapters import assert_same
 from tests.support.filters import LINEAR, MORPHOLOGY, ball, calls, for_all, noise
 
@@ -32,7 +35,7 @@ def tiny_blocks(monkeypatch):
 
 
 @pytest.mark.parametrize("examples", [80, pytest.param(1000, marks=pytest.mark.slow)])
-def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks):
+def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks, monkeypatch):
     methods = set()
     some = calls(LINEAR + MORPHOLOGY, ["i2", "f4", "f8"], longest=24)
 
@@ -42,6 +45,7 @@ def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks):
         if omit and call.name in ("uniform_filter", "grey_opening") and x.dtype.kind == "f":
             x[x > 30], call.options["nan_policy"] = np.nan, "omit"
         tiny_blocks(1 << 30)
+        monkeypatch.setattr(strategies, "_MAX_TEMPORARY_BYTES", x.nbytes * nbytes // 1000)
         expected = call.through(ndimage, input=x)
         tiny_blocks(max(nbytes, x.size // 4))
         methods.add(gpuconv.explain(getattr(ndimage, call.name), x, **call.options).configuration)
@@ -49,6 +53,94 @@ def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks):
         assert_allclose(actual, expected, rtol=0, atol=2e-4 if x.itemsize == 4 else 1e-11)
 
     assert {"chain:in one sweep", "chain:in 2 sweeps"} < methods
+
+
+@pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.slow)])
+def test_regions_change_no_bit(examples, monkeypatch):
+    def in_regions(filter, shape, strides):
+        return regions.by_regions(filter, shape, tuple(range(len(shape))), room=np.prod(shape))
+
+    @for_all(
+        examples, calls(LINEAR + MORPHOLOGY, ["?", "u1", "i2", "f4"], longest=24), st.booleans()
+    )
+    def check(call, omit):
+        x = call.x.copy(order="K")
+        if omit and call.name in ("uniform_filter", "grey_opening") and x.dtype.kind == "f":
+            x[x > 30], call.options["nan_policy"] = np.nan, "omit"
+
+        def outcome():
+            caches.clear()
+            try:
+                return call.through(ndimage, input=x, precision="reproducible")
+            except OverflowError:
+                return np.array("overflow")
+
+        expected = outcome()
+        with monkeypatch.context() as patch:
+            patch.setattr(chain, "strategy", in_regions)
+            np.testing.assert_array_equal(outcome(), expected, strict=True)
+
+    caches.clear()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("white_tophat", "f4", {"size": 21}),
+        ("black_tophat", "u2", {"size": 20, "mode": "nearest", "output": "f4"}),
+        ("white_tophat", "u2", {"size": 21, "mode": "nearest"}),
+        ("morphological_laplace", "f4", {"size": 21, "mode": "wrap"}),
+        ("gaussian_laplace", "f4", {"sigma": 3, "mode": ["wrap", "reflect", "constant"]}),
+        ("uniform_filter", "f4", {"size": 21, "nan_policy": "omit"}),
+    ],
+)
+def test_wide_windows_keep_to_the_limit_on_temporaries(name, dtype, options, monkeypatch):
+    """Array, window and limits are all scaled down."""
+    x = noise((100, 100, 100), dtype)
+    function = getattr(ndimage, name)
+    out = np.zeros_like(expected := function(x, **options))
+    monkeypatch.setattr(_devices, "_MAX_TEMPORARY_BYTES", 0)
+    monkeypatch.setattr(strategies, "_MAX_TEMPORARY_BYTES", 3 << 19)
+    monkeypatch.setattr(sweeps, "_CACHED_SLOT_BYTES", 1 << 16)
+    monkeypatch.setattr(sweeps, "_MAX_SLOT_BYTES", 1 << 16)
+    caches.clear()
+    function(x, **options | {"output": out})  # Its programs are not scaled down.
+    tracemalloc.start()
+    try:
+        function(x, **options | {"output": out})
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        caches.clear()
+    assert_allclose(out, expected, atol=2e-5)
+    assert peak < 3 << 20
+
+
+def test_a_top_hat_in_place_does_not_keep_its_opening_in_the_output(tiny_blocks, monkeypatch):
+    x = noise((40, 40, 40), "f4")
+    expected = scipy.ndimage.white_tophat(x, 15)
+    monkeypatch.setattr(strategies, "_MAX_TEMPORARY_BYTES", x.nbytes)
+    tiny_blocks(8000)
+    assert_same(ndimage.white_tophat(x, 15), expected)
+    assert_same(ndimage.white_tophat(x, 15, output=x), expected)
+
+
+@pytest.mark.parametrize("side", [300, 400, 1500])
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("white_tophat", "f4", {"size": 61}),
+        ("white_tophat", "u2", {"size": 100, "mode": "wrap"}),
+        ("morphological_gradient", "f8", {"size": 101}),
+        ("gaussian_gradient_magnitude", "f4", {"sigma": 20}),
+        ("gaussian_filter", "f4", {"sigma": 20, "nan_policy": "omit"}),
+    ],
+)
+def test_temporaries_do_not_grow_with_the_array(name, dtype, options, side):
+    x = np.broadcast_to(np.zeros(1, dtype), (side,) * 3)
+    filter = gpuconv.explain(getattr(ndimage, name), x, **options).filter
+    typed = arithmetic.typed_filter(filter, arithmetic.cells_of(x.dtype))
+    assert chain.strategy(typed, x.shape, x.strides).nbytes <= 96 << 20
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,11 @@ class Branch(NamedTuple):
     def result(self) -> Cells:
         return self.passes[-1].result if self.passes else self.source
 
+    def split(self, count: int) -> tuple["Branch", "Branch"]:
+        """Its first passes, and the rest, which read their result."""
+        head = self._replace(passes=self.passes[:count])
+        return head, Branch(head.result, self.passes[count:])
+
 
 class TypedFilter(NamedTuple):
     branches: tuple[Branch, ...]
@@ -74,13 +79,24 @@ class TypedFilter(NamedTuple):
         low, high = limits(self.dtype)
         return not low <= self.combined.low <= self.combined.high <= high
 
+    @property
+    def passes(self) -> list[TypedPass]:
+        """Those of every branch."""
+        return [step for branch in self.branches for step in branch.passes]
+
+    def only(self, branch: Branch) -> "TypedFilter":
+        """The filter whose result is this branch's, in a dtype that holds it exactly."""
+        cells = branch.result
+        return self._replace(
+            branches=(branch,), combine="sum", signs=(1,), combined=cells, dtype=cells.dtype
+        )
+
     def halos(self, rank: int) -> list[Halo]:
         return halos([[step.window for step in branch.passes] for branch in self.branches], rank)
 
     @property
     def needs_python_ints(self) -> bool:
-        dtypes = [step.dtype for branch in self.branches for step in branch.passes]
-        return PYTHON_INT in (*dtypes, self.combined.dtype)
+        return PYTHON_INT in (*(step.dtype for step in self.passes), self.combined.dtype)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Running a `passes.Filter` on the CPU, a cache-sized block at a time."""
 
-from .sweeps import Plan, plan, plan_in_place
+from .strategies import strategy, strategy_in_place
+from .sweeps import Strategy
 
-__all__ = ["Plan", "plan", "plan_in_place"]
+__all__ = ["Strategy", "strategy", "strategy_in_place"]

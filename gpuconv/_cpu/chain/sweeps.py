@@ -1,9 +1,4 @@
-"""Cutting a filter into sweeps through memory, and each sweep into blocks.
-
-A block runs through every pass while it is in cache, at the price of computing its halo again.
-Where the halo would outweigh the block, as for wide windows on volumes, the first passes get sweeps
-of their own.
-"""
+"""One sweep through memory, cut into blocks that each run through all its passes in cache."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -13,22 +8,22 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuconv._core.caches import cached
-from gpuconv._core.chain.arithmetic import Branch, TypedFilter
+from gpuconv._core.chain.arithmetic import TypedFilter
 from gpuconv._core.chain.stages import is_product, operations, stages, work
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import ceil_div
-from gpuconv._core.partition import Block, box, slices
+from gpuconv._core.partition import Block, slices
 from gpuconv._core.problem import Shape
 
 from ..runtime import blas
 from ..runtime.scratch import Scratch
 from ..runtime.threads import Grid, run_blocks, worthwhile
-from .program import SHORT_AXIS, Program, briefly
+from .program import Program, briefly
 
 # Measured on Zen 5, with 1 MiB of level-2 cache a core.
 _SECONDS_PER_BYTE = 0.014e-9
 """Of one cell-by-cell operation in cache."""
-_MEMORY_SECONDS_PER_BYTE = 0.05e-9
+MEMORY_SECONDS_PER_BYTE = 0.05e-9
 _SECONDS_PER_CALL = 2e-6
 """A NumPy call, with its wait for the GIL."""
 _SECONDS_PER_ROW = 25e-9
@@ -37,100 +32,22 @@ _UNCACHED_PENALTY = 1.25
 
 _MAX_SLOT_BYTES = 4 << 20
 _MAX_SLOTS = 7
-_MAX_TEMPORARY_BYTES = 96 << 20
-_TEMPORARY_PENALTY = 4
-"""Whole-array temporaries beyond that size are used only where they save this much time."""
+_OVERSIZE_PENALTY = 4
+"""Larger slots are used only where they save this much time."""
 _BRIEF_SECONDS = 100e-6
 """Less work is done by the calling thread, with matrices too small for BLAS to start its own."""
 
 
-class Plan(NamedTuple):
+class Strategy(NamedTuple):
+    """One way to run a filter."""
+
     seconds: float
     """On one core."""
     run: Callable[[Sequence[Array], Array], None]
-    """Takes the input of each branch, and the output. It never reads that of a checked filter."""
+    """Takes the input of each branch, and the output."""
     sweeps: int = 1
-
-
-@cached
-def plan(filter: TypedFilter, shape: Shape, strides: Shape) -> Plan:
-    """How to run a filter on arrays of this shape and layout."""
-    found = _plan(filter, shape, _order(filter, shape, strides), in_place=False)
-    assert found is not None
-    return found
-
-
-@cached
-def plan_in_place(filter: TypedFilter, shape: Shape, strides: Shape) -> Plan | None:
-    """The same where the output is the input itself, if blocks can hold the filtered axes whole."""
-    return _plan(filter, shape, _order(filter, shape, strides), in_place=True)
-
-
-def _order(filter: TypedFilter, shape: Shape, strides: Shape) -> Shape:
-    """The input's order in memory, unless short rows, as of colours, would be slow."""
-    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -abs(strides[axis])))
-    passes = [step for branch in filter.branches for step in branch.passes]
-    for _ in range(len(shape) - 1 if max(shape) >= SHORT_AXIS else 0):
-        padded = any(order[-1] in step.window.padding for step in passes)
-        if shape[order[-1]] < SHORT_AXIS and (padded or any(map(is_product, passes))):
-            order.insert(0, order.pop())
-    return tuple(order)
-
-
-def _plan(filter: TypedFilter, shape: Shape, order: Shape, in_place: bool) -> Plan | None:
-    fused, blocks = _one_sweep(filter, shape, order, in_place)
-    if blocks == 1 or all(len(branch.passes) < 2 for branch in filter.branches):
-        return fused
-    options = [fused, _first_passes_apart(filter, shape, order, in_place)]
-    return min((each for each in options if each), key=lambda each: each.seconds, default=None)
-
-
-def _first_passes_apart(
-    filter: TypedFilter, shape: Shape, order: Shape, in_place: bool
-) -> Plan | None:
-    """A sweep for the first pass of each long branch, and then a plan for what is left."""
-    heads, rests = {}, list(filter.branches)
-    for number, branch in enumerate(filter.branches):
-        if len(branch.passes) > 1:
-            cells = branch.passes[0].result
-            first = (branch._replace(passes=branch.passes[:1]),)
-            heads[number] = filter._replace(
-                branches=first, combine="sum", signs=(1,), combined=cells, dtype=cells.dtype
-            )
-            rests[number] = Branch(cells, branch.passes[1:])
-    rest = filter._replace(branches=tuple(rests))
-
-    if len(rests) == 1 and heads[0].dtype == filter.dtype and not filter.checked:
-        head = _plan(heads[0], shape, order, in_place)
-        tail = head and _plan(rest, shape, order, in_place=True)
-        if head and tail:
-            through_out = partial(_through_out, head, tail)
-            return Plan(head.seconds + tail.seconds, through_out, 1 + tail.sweeps)
-
-    reads_input = any(rests[n].passes for n in range(len(rests)) if n not in heads)
-    tail = _plan(rest, shape, order, in_place and reads_input)
-    if tail is None:
-        return None
-    firsts = {n: _plan(head, shape, order, False) for n, head in heads.items()}
-
-    def through_temporaries(sources: Sequence[Array], out: Array) -> None:
-        inputs = list(sources)
-        for number, first in firsts.items():
-            assert first is not None
-            inputs[number] = np.empty_like(sources[number], heads[number].dtype)
-            first.run([sources[number]], inputs[number])
-        tail.run(inputs, out)
-
-    nbytes = prod(shape) * sum(head.dtype.itemsize for head in heads.values())
-    seconds = tail.seconds + sum(first.seconds for first in firsts.values() if first)
-    seconds += nbytes * _MEMORY_SECONDS_PER_BYTE  # Fresh pages.
-    penalty = _TEMPORARY_PENALTY if nbytes > _MAX_TEMPORARY_BYTES else 1
-    return Plan(seconds * penalty, through_temporaries, len(firsts) + tail.sweeps)
-
-
-def _through_out(head: Plan, tail: Plan, sources: Sequence[Array], out: Array) -> None:
-    head.run(sources, out)
-    tail.run([out], out)
+    nbytes: int = 0
+    """Of its temporaries, and of one thread's slots if they are oversize."""
 
 
 class _Cost(NamedTuple):
@@ -140,9 +57,13 @@ class _Cost(NamedTuple):
     """Of a block."""
 
 
-def _cost(filter: TypedFilter, shape: Shape, order: Shape, extents: Shape) -> _Cost:
-    """Of a sweep, from that of a block in the middle."""
-    block = tuple(range((n - e) // 2, (n + e) // 2) for n, e in zip(shape, extents, strict=True))
+def middle_block(shape: Shape, extents: Shape) -> Block:
+    return tuple(range((n - e) // 2, (n + e) // 2) for n, e in zip(shape, extents, strict=True))
+
+
+def _cost(filter: TypedFilter, shape: Shape, order: Shape, outputs: Shape, extents: Shape) -> _Cost:
+    """Of a sweep that computes a box of shape `outputs`, from that of a block in the middle."""
+    block = middle_block(shape, extents)
     widest = max(filter.combined.dtype.itemsize, filter.branches[0].source.dtype.itemsize)
     slot = prod(extents) * widest
     moved = prod(extents) * filter.dtype.itemsize
@@ -157,26 +78,35 @@ def _cost(filter: TypedFilter, shape: Shape, order: Shape, extents: Shape) -> _C
             calls += 3 + sum(4 if is_product(step) else operations(step) for step in stage.passes)
             rows += cells // len(stage.positions[order[-1]])
     penalty = 1 if slot <= _CACHED_SLOT_BYTES else _UNCACHED_PENALTY
-    seconds = passed * _SECONDS_PER_BYTE * penalty + moved * _MEMORY_SECONDS_PER_BYTE
+    seconds = passed * _SECONDS_PER_BYTE * penalty + moved * MEMORY_SECONDS_PER_BYTE
     seconds += calls * _SECONDS_PER_CALL + rows * _SECONDS_PER_ROW
-    return _Cost(seconds * prod(map(ceil_div, shape, extents)), slot, extents)
+    return _Cost(seconds * prod(map(ceil_div, outputs, extents)), slot, extents)
 
 
-def _one_sweep(
-    filter: TypedFilter, shape: Shape, order: Shape, in_place: bool
-) -> tuple[Plan | None, int]:
+@cached
+def sweep(filter: TypedFilter, shape: Shape, order: Shape, wanted: Block) -> Strategy:
+    """The sweep that fills an output apart from its input with the `wanted` part of the result."""
+    found, _ = one_sweep(filter, shape, order, wanted, in_place=False)
+    assert found is not None
+    return found
+
+
+def one_sweep(
+    filter: TypedFilter, shape: Shape, order: Shape, wanted: Block, in_place: bool
+) -> tuple[Strategy | None, int]:
     """The sweep with the best of ever smaller blocks, and how many of those it has.
 
     The choice does not depend on the number of cores, and so neither do the result's bits.
     """
-    cost = partial(_cost, filter, shape, order)
+    outputs = tuple(map(len, wanted))
+    cost = partial(_cost, filter, shape, order, outputs)
     reach = [halo.cells for halo in filter.halos(len(shape))]
     # In place, a block may not read another's cells.
     cuttable = [axis for axis in order if not (in_place and reach[axis])]
-    tried = [cost(shape)]
+    tried = [cost(outputs)]
     while tried[-1].slot_bytes > _CACHED_SLOT_BYTES:
         extents = tried[-1].extents
-        halves = [_halved(extents, axis) for axis in cuttable if extents[axis] > 1]
+        halves = [halved(extents, axis) for axis in cuttable if extents[axis] > 1]
         if not halves:
             break
         options = [cost(half) for half in halves]
@@ -190,12 +120,14 @@ def _one_sweep(
     if len(fitting) > 1 and fitting[0] is tried[0] and worthwhile(tried[0].seconds / 2) > 1:
         fitting = fitting[1:]
     best = min(fitting, key=lambda each: each.seconds)
-    count = prod(map(ceil_div, shape, best.extents))
-    seconds = best.seconds * (1 if best.slot_bytes <= _MAX_SLOT_BYTES else _TEMPORARY_PENALTY)
-    return Plan(seconds, _sweep(filter, shape, order, reach, best)), count
+    run = _runner(filter, shape, order, wanted, reach, best)
+    count = prod(map(ceil_div, outputs, best.extents))
+    if best.slot_bytes <= _MAX_SLOT_BYTES:
+        return Strategy(best.seconds, run), count
+    return Strategy(best.seconds * _OVERSIZE_PENALTY, run, 1, _MAX_SLOTS * best.slot_bytes), count
 
 
-def _halved(extents: Shape, axis: int) -> Shape:
+def halved(extents: Shape, axis: int) -> Shape:
     return (*extents[:axis], ceil_div(extents[axis], 2), *extents[axis + 1 :])
 
 
@@ -204,40 +136,47 @@ def _exchange_rate(before: _Cost, after: _Cost) -> float:
     return (after.seconds - before.seconds / _UNCACHED_PENALTY) / saved if saved > 0 else inf
 
 
-Bind = Callable[[Scratch], Program]
+class _Binding(NamedTuple):
+    """How one block meets its program."""
+
+    bind: Callable[[Scratch], Program]
+    shift: tuple[slice, ...]
+    """Moves the inputs, so that the block lies where the program expects it."""
+    target: tuple[slice, ...]
+    """Its index in the output."""
 
 
-def _sweep(
-    filter: TypedFilter, shape: Shape, order: Shape, reach: list[int], cost: _Cost
+def _runner(
+    filter: TypedFilter, shape: Shape, order: Shape, wanted: Block, reach: list[int], cost: _Cost
 ) -> Callable[[Sequence[Array], Array], None]:
-    if cost.extents == shape and cost.seconds < _BRIEF_SECONDS:
-        whole = partial(Program, filter, box(shape), shape, order, cost.slot_bytes, np.matmul)
+    outputs = tuple(map(len, wanted))
+    if cost.extents == outputs and cost.seconds < _BRIEF_SECONDS:
+        whole = partial(Program, filter, wanted, shape, order, cost.slot_bytes, np.matmul)
         return briefly(whole, _MAX_SLOTS * cost.slot_bytes)
 
     @cache
-    def binder(block: Block) -> Bind:
+    def binder(block: Block) -> Callable[[Scratch], Program]:
         return partial(Program, filter, block, shape, order, cost.slot_bytes, blas.matmul)
 
-    def place(outputs: Block) -> tuple[Bind, tuple[slice, ...], tuple[slice, ...]]:
+    def binding_for(block: Block) -> _Binding:
         """Blocks that meet no padding along an axis share the program of the first such block."""
         like, shifts = [], []
-        for cells, far, size in zip(outputs, reach, shape, strict=True):
+        for some, among, far, size in zip(block, wanted, reach, shape, strict=True):
+            cells = among[some.start : some.stop]
             shift = cells.start - far if far <= cells.start and cells.stop <= size - far else 0
             like.append(range(cells.start - shift, cells.stop - shift))
             shifts.append(slice(shift, None))
-        return binder(tuple(like)), tuple(shifts), slices(outputs)
+        return _Binding(binder(tuple(like)), tuple(shifts), slices(block))
 
-    blocks = Grid(shape, cost.extents, place)
+    bindings = Grid(outputs, cost.extents, binding_for)
     threads = worthwhile(cost.seconds)
-    uses_blas = any(is_product(step) for branch in filter.branches for step in branch.passes)
+    uses_blas = any(map(is_product, filter.passes))
 
     def run(sources: Sequence[Array], out: Array) -> None:
-        def work(
-            block: tuple[Bind, tuple[slice, ...], tuple[slice, ...]], scratch: Scratch
-        ) -> None:
-            bind, shift, outputs = block
-            scratch.bound(bind).run([source[shift] for source in sources], out[outputs])
+        def work(binding: _Binding, scratch: Scratch) -> None:
+            bind, shift, target = binding
+            scratch.bound(bind).run([source[shift] for source in sources], out[target])
 
-        run_blocks(work, blocks, threads, _MAX_SLOTS * cost.slot_bytes, uses_blas)
+        run_blocks(work, bindings, threads, _MAX_SLOTS * cost.slot_bytes, uses_blas)
 
     return run
