@@ -9,7 +9,7 @@ import gpuconv as gc
 from gpuconv._core import caches, fft
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Operands
-from gpuconv._cpu.algorithms import fourier, nonfinite, slabs
+from gpuconv._cpu.algorithms import direct, fourier, nonfinite, slabs
 from tests.simulator import simulated_gpu
 from tests.support.case import on_host
 
@@ -132,3 +132,31 @@ def test_one_tile_whose_two_factors_are_transformed_together(cell, monkeypatch):
     for _ in range(2):
         assert_allclose(operator(x), expected, atol=1e-5 * np.nanmax(expected))
     caches.clear()
+
+
+@pytest.mark.parametrize("holes", [(), (np.nan, np.inf, -np.inf)], ids=str)
+@pytest.mark.parametrize("taps", [(np.inf,), (np.inf, -np.inf), (np.nan, np.inf)], ids=str)
+def test_an_infinite_weight_is_not_summed_term_by_term(form, holes, taps, monkeypatch):
+    monkeypatch.setattr(fourier, "_exact", None)
+    for seed in range(10):
+        (x, weight, bias), options = random_call(seed, holes)
+        x = np.rint(x) if holes or seed % 3 else np.rint(x).astype("i2")  # Some cells are zero.
+        weight.flat[np.random.default_rng(seed).integers(weight.size, size=len(taps))] = taps
+        expected = gc.conv(x, weight, bias, **options, algorithm="direct", device="cpu")
+        found = gc.conv(x, weight, bias, **options, algorithm="fft", device="cpu")
+        assert_allclose(found, expected, atol=1e-10, err_msg=f"seed {seed}")
+
+
+@pytest.mark.parametrize("taps", [(np.inf,), (np.inf, -np.inf), (np.nan,)], ids=str)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_nor_is_it_in_a_transposed_convolution(taps, stride, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight = np.rint(9 * rng.normal(size=(1, 2, 60, 50))), rng.normal(size=(2, 2, 40, 30))
+    x[0, 1, 3, 4], weight[0, 0, 25, 20 : 20 + 2 * len(taps) : 2] = -np.inf, taps
+    expected = gc.conv_transpose(x, weight, stride=stride, device="cpu")
+    monkeypatch.setattr(direct, "convolution", None)
+    found = gc.conv_transpose(
+        x, weight, stride=stride, precision="fast", algorithm="fft", device="cpu"
+    )
+    assert np.isfinite(expected[0, 0]).any()
+    assert_allclose(found, expected, atol=1e-9)

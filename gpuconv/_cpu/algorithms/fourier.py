@@ -10,7 +10,7 @@ import numpy as np
 from gpuconv._core import fft
 from gpuconv._core.caches import cached
 from gpuconv._core.constants import derived
-from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, is_whole
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, box, slices
 from gpuconv._core.problem import Operands, Problem, Run, swap_operands
@@ -19,7 +19,7 @@ from gpuconv._cpu.results import all_finite, fill_with_bias, finish
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import run_blocks, worthwhile
 
-from . import forward, gemm, nonfinite
+from . import direct, forward, gemm, nonfinite
 from .forward import Prepare
 from .slabs import Slabs
 
@@ -27,6 +27,8 @@ _TILE_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 23)
 """Small tiles stay in cache, and large ones overlap less."""
 _SPANS = 12
 """Longer tiles save under a tenth of the cells, and NumPy vectorises only across transforms."""
+_MAX_COPIED_BYTES = 32 << 20
+"""Of a weight that is not finite. A larger one is summed term by term, which needs no copy."""
 
 
 class _Tiles:
@@ -84,20 +86,11 @@ def _exact(problem: Problem) -> Run:
     return gemm.prepare(problem, banded=True)
 
 
-def _otherwise(clean: fft.Clean, problem: Problem) -> Run:
-    """For what a transform spoilt: a weight that is not finite, or sums that overflowed in it."""
-
-    def run(operands: Operands[Any]) -> None:
-        weight = operands.weight
-        peaks = weight.max(axis=tuple(range(2, weight.ndim)))
-        if np.isnan(peaks).all():  # Every filter has a NaN, and so every sum is one.
-            fill_with_bias(problem, operands.y, peaks)
-        elif problem.sum_dtype == FLOAT32 and _is_finite(weight):
-            _by_transforms(problem.but(y=FLOAT64), clean)(operands)
-        else:
-            _exact(problem)(operands)
-
-    return run
+def _after_overflow(clean: fft.Clean, problem: Problem) -> Run:
+    """For sums that overflowed in a transform."""
+    if problem.sum_dtype == FLOAT32:
+        return _by_transforms(problem.but(y=FLOAT64), clean)
+    return _exact(problem)
 
 
 def _in_one_step(problem: Problem, plan: fft.OverlapSave, clean: fft.Clean, redo: Prepare) -> Run:
@@ -125,34 +118,42 @@ def _in_one_step(problem: Problem, plan: fft.OverlapSave, clean: fft.Clean, redo
 
 
 def _by_transforms(problem: Problem, clean: fft.Clean) -> Run:
-    slabs, otherwise = _slabs(problem), partial(_otherwise, clean)
+    slabs, redo = _slabs(problem), partial(_after_overflow, clean)
     if slabs:
-        return lambda views: None if slabs.run(views, clean) else otherwise(problem)(views)
+        return lambda views: None if slabs.run(views, clean) else redo(problem)(views)
     seconds, blocks, plan = _blocks(problem, clean)
     if plan.steps == 1 and worthwhile(seconds / 2) > 1:
-        return _in_one_step(problem, plan, clean, otherwise)
-    return forward.convolution(problem, blocks, otherwise)
+        return _in_one_step(problem, plan, clean, redo)
+    return forward.convolution(problem, blocks, redo)
 
 
-def _is_finite(array: Array) -> bool:
-    return is_whole(array.dtype) or all_finite(array)
+def convolution(problem: Problem, absent_padding: bool = False) -> Run:
+    """NaN and Inf go through the transforms as zeros, and their outputs are marked afterwards.
 
-
-def _convolution(problem: Problem) -> Run:
+    Absent padding differs from zeros only under such a weight, which then adds nothing.
+    """
     by_transforms = cache(partial(_by_transforms, problem))
 
     def run(operands: Operands[Any]) -> None:
-        if _is_finite(operands.x):
-            by_transforms(None)(operands)
-        elif _is_finite(operands.weight):
-            by_transforms(nonfinite.zeroed)(operands)
-            nonfinite.mark(problem, operands, _convolution)
-        else:
-            _otherwise(None, problem)(operands)
+        x, y, weight = operands[:3]
+        finite_weight = derived(weight, "is finite", partial(nonfinite.is_finite, weight))
+        if finite_weight and nonfinite.is_finite(x):
+            return by_transforms(None)(operands)
+        finite = operands
+        if not finite_weight:
+            peaks = weight.max(axis=tuple(range(2, weight.ndim)))
+            if np.isnan(peaks).all() and not absent_padding:  # Then every sum is NaN.
+                return fill_with_bias(problem, y, peaks)
+            if weight.nbytes > _MAX_COPIED_BYTES:
+                exact = direct.convolution(problem, True) if absent_padding else _exact(problem)
+                return exact(operands)
+            finite = operands._replace(weight=nonfinite.zeroed(weight.copy()))
+        by_transforms(nonfinite.zeroed)(finite)
+        return nonfinite.mark(problem, operands, convolution, absent_padding)
 
     return run
 
 
 def prepare(problem: Problem) -> Run:
-    run = _convolution(fft.as_convolution(problem))
+    run = convolution(fft.as_convolution(problem))
     return run if problem.kind == "conv" else lambda operands: run(swap_operands(operands))

@@ -1,7 +1,9 @@
-"""The outputs whose windows hold a NaN or an Inf, at far less than the cost of their products.
+"""The outputs that a NaN or an Inf decides, at far less than the cost of their products.
 
-A NaN anywhere in a window gives NaN. Infinities give their common sign, or NaN if they disagree or
-one meets a zero weight: so the signed count of their products must be the plain count.
+Count a window's products that have such a factor. If they are all infinities of one sign, so is
+their sum; any other mixture gives NaN. So the count is compared with the *balance*, the sum of
+their signs, where a product with a NaN or a zero has none. Both are convolutions of small integers.
+A product of two such factors is counted twice, in both.
 """
 
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, is_whole
 from gpuconv._core.fft import window_sums
 from gpuconv._core.geometry import Axis
 from gpuconv._core.partition import (
@@ -25,11 +27,16 @@ from gpuconv._core.partition import (
 )
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Operands, Problem, Run, Shape
-from gpuconv._cpu.results import finish
+from gpuconv._cpu.results import all_finite, finish
 
+_INT8 = np.dtype(np.int8)
 _CELLS = 1 << 22
 _FLOAT32_COUNT = 1 << 16
 """A float32 transform errs by about a millionth of its largest result: here, far less than 1/2."""
+
+
+def is_finite(array: Array) -> bool:
+    return is_whole(array.dtype) or all_finite(array)
 
 
 def zeroed(cells: Array) -> Array:
@@ -37,8 +44,13 @@ def zeroed(cells: Array) -> Array:
     return cells
 
 
-def mark(problem: Problem, operands: Operands[Any], convolution: Callable[[Problem], Run]) -> None:
-    """Overwrite those outputs of a forward convolution whose weight is finite."""
+def mark(
+    problem: Problem,
+    operands: Operands[Any],
+    convolution: Callable[[Problem], Run],
+    absent_padding: bool = False,
+) -> None:
+    """Overwrite those outputs of a forward convolution. Absent padding makes no products."""
 
     def cells(shape: Shape) -> int:
         reaches = (
@@ -53,19 +65,23 @@ def mark(problem: Problem, operands: Operands[Any], convolution: Callable[[Probl
         patch = Patch(list(map(Axis.part, problem.axes, block[3:])))
         x = operands.x[slices(block[:2])]
         patch.fill(x, held := np.empty((*x.shape[:3], *patch.shape), x.dtype))
-        if outputs := _reached(~np.isfinite(held), patch.axes):
-            axes = tuple(map(Axis.part, patch.axes, outputs))
-            held = held[trailing(axis.reach for axis in axes)]
-            part = problem.but(
-                axes=tuple(a.unfolded() for a in axes), batch=len(x), groups=x.shape[1]
-            )
-            groups = slices(block)[1]
-            hit, values = _values(part, held, operands.weight[groups], convolution)
-            target = operands.y[slices(block)][trailing(outputs)]
-            cast = np.empty(values.shape, target.dtype)
-            bias = None if operands.bias is None else operands.bias[groups]
-            finish(values, bias, problem.relu, cast, problem.dtype)
-            np.copyto(target, cast, where=hit)
+        groups = slices(block)[1]
+        weight = operands.weight[groups]
+        outputs = box(map(len, block[3:]))
+        if is_finite(weight) and not (outputs := _reached(~np.isfinite(held), patch.axes)):
+            continue
+        axes = tuple(map(Axis.part, patch.axes, outputs))
+        part = problem.but(axes=tuple(a.unfolded() for a in axes), batch=len(x), groups=len(weight))
+        read, present = trailing(axis.reach for axis in axes), None
+        if absent_padding:
+            patch.fill(np.broadcast_to(True, x.shape), present := np.empty(held.shape, bool))
+            present = present[read]
+        hit, values = _values(part, held[read], present, weight, convolution)
+        target = operands.y[slices(block)][trailing(outputs)]
+        cast = np.empty(values.shape, target.dtype)
+        bias = None if operands.bias is None else operands.bias[groups]
+        finish(values, bias, problem.relu, cast, problem.dtype)
+        np.copyto(target, cast, where=hit)
 
 
 def _reached(marked: Array, axes: tuple[Axis, ...]) -> Block:
@@ -80,19 +96,42 @@ def _reached(marked: Array, axes: tuple[Axis, ...]) -> Block:
     return tuple(outputs)
 
 
+def _signs(array: Array) -> Array:
+    """That of NaN is 0."""
+    signs: Array = (array > 0).astype(np.int8) - (array < 0)
+    return signs
+
+
 def _values(
-    part: Problem, held: Array, weight: Array, convolution: Callable[[Problem], Run]
+    part: Problem,
+    held: Array,
+    present: Array | None,
+    weight: Array,
+    convolution: Callable[[Problem], Run],
 ) -> tuple[Array, Array]:
     """Which windows of an unpadded problem are hit, and the sums of those that are."""
     marked, infinite = ~np.isfinite(held), np.isinf(held)
-    if not infinite.any():
+    if is_finite(weight) and not infinite.any():
         hit = window_sums(marked.any(axis=2, keepdims=True), part.axes)
         return hit, np.full((*part.shapes.y[:3], *[1] * part.rank), np.nan, part.sum_dtype)
-    count = window_sums(marked.sum(axis=2, keepdims=True, dtype=np.int32), part.axes)
-    signs = np.sign(held, where=infinite, out=np.zeros_like(held)).astype(np.int8)
+
     dtype = FLOAT32 if part.channels * part.taps <= _FLOAT32_COUNT else FLOAT64
-    balance = np.empty(part.shapes.y, dtype)
-    counting = part.but(x=signs.dtype, y=dtype, weight=dtype, bias=None, relu=False)
-    convolution(counting)(Operands.of(x=signs, y=balance, weight=np.sign(weight).astype(dtype)))
+    counting = convolution(part.but(x=_INT8, y=dtype, weight=dtype, bias=None, relu=False))
+
+    def summed(cells: Array, taps: Array) -> Array:
+        sums = np.zeros(part.shapes.y, dtype)
+        if cells.any() and taps.any():
+            counting(Operands.of(x=cells.view(_INT8), y=sums, weight=taps.astype(dtype)))
+        return sums
+
+    count = window_sums(marked.sum(axis=2, keepdims=True, dtype=np.int32), part.axes)
+    marked_taps = ~np.isfinite(weight)
+    if present is None:  # Every window meets every tap.
+        count = count + marked_taps.sum(axis=tuple(range(2, weight.ndim)), keepdims=True)[:, :, 0]
+    else:
+        count = count + np.rint(summed(present, marked_taps))
+    cell_signs, tap_signs = _signs(held), _signs(weight)
+    balance = summed(cell_signs * infinite, tap_signs)
+    balance += summed(cell_signs, tap_signs * np.isinf(weight))
     values = np.where(abs(balance) > count - 0.5, balance * np.inf, np.nan)
     return count > 0, values.astype(part.sum_dtype)

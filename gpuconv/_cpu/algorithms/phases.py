@@ -15,8 +15,11 @@ from gpuconv._core.summation import needs_runs
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import all_finite, fill_with_bias
 
-from . import direct
+from . import direct, fourier
 from .forward import Prepare
+
+_TRANSFORMS = 4
+"""The most convolutions that `fourier` takes for a weight that is not finite."""
 
 
 @cached
@@ -45,6 +48,13 @@ def seconds(problem: Problem, model: Callable[[Problem], float | None]) -> float
     return one * passes + prod(problem.shapes.x) * (0.2e-9 * strided + 0.03e-9 * (count - 1))
 
 
+def _with_absent_padding(part: Problem) -> Run:
+    by_transforms = fourier.seconds(part)
+    if by_transforms is not None and _TRANSFORMS * by_transforms < direct.seconds(part):
+        return fourier.convolution(part, absent_padding=True)
+    return direct.convolution(part, absent_padding=True)
+
+
 def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     """Run each phase with `convolution`. The problem's padding mode is ``"zeros"``."""
     per_axis = [axis.phases() for axis in problem.axes]
@@ -53,7 +63,7 @@ def input_gradient(problem: Problem, convolution: Prepare) -> Run:
     padded = any(phase.axis.padded for phases in per_axis for phase in phases)
     check = padded and not is_whole(problem.dtypes.weight)
     prepared = cache(convolution)
-    masked = cache(lambda part: direct.convolution(part, absent_padding=True))
+    masked = cache(_with_absent_padding)
     steps = []
     for phases in product(*per_axis):
         part = phase_problem(problem, phases)
