@@ -4,6 +4,8 @@ Output ``o`` reads, for each tap ``t``, the *position* ``o*stride + t*dilation -
 Positions in ``range(size)`` are real cells; the others are padding.
 """
 
+from collections.abc import Iterator
+from itertools import chain, pairwise
 from math import gcd
 from typing import Literal, NamedTuple, Self
 
@@ -85,8 +87,8 @@ class Axis(NamedTuple):
 
     def fit(self, before: int, after: int, ceil_mode: bool = False) -> Self:
         """Pad the input and count the windows. This is the only size formula."""
-        slack = self.size + before + after - self.span
-        out = (ceil_div(slack, self.stride) if ceil_mode else slack // self.stride) + 1
+        travel = self.size + before + after - self.span
+        out = (ceil_div(travel, self.stride) if ceil_mode else travel // self.stride) + 1
         if ceil_mode and (out - 1) * self.stride - before >= self.size + min(after, 0):
             out -= 1  # That window would start in the padding.
         axis = self._replace(before=before, out=out)
@@ -174,6 +176,11 @@ class Phase(NamedTuple):
     axis: Axis
 
 
+def period(size: int, mode: PaddingMode) -> int | None:
+    """After how many positions a padded axis repeats itself, if it does."""
+    return {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(mode)
+
+
 def sources(positions: range | NDArray[np.intp], size: int, mode: PaddingMode) -> NDArray[np.intp]:
     """The real cell that each position stands for, or -1 for a zero."""
     at = positions
@@ -181,11 +188,24 @@ def sources(positions: range | NDArray[np.intp], size: int, mode: PaddingMode) -
         at = np.arange(at.start, at.stop, at.step)
     if mode == "zeros":
         return np.where((at >= 0) & (at < size), at, -1)
-    if mode == "replicate":
+    if (length := period(size, mode)) is None:
         return np.clip(at, 0, size - 1)
+    at = at % length
     if mode == "circular":
-        return at % size
-    repeat = int(mode == "symmetric")
-    period = max(1, 2 * (size - 1 + repeat))
-    at = at % period
-    return np.where(at < size, at, period - repeat - at)
+        return at
+    mirrored = length - at - int(mode == "symmetric")
+    return np.where(at < size, at, mirrored)
+
+
+def evenly_spaced(cells: NDArray[np.intp]) -> Iterator[tuple[slice, range]]:
+    """Cut indices into runs: where each lies, and what it holds. A repeated index is given once.
+
+    >>> list(evenly_spaced(np.array([2, 1, 0, 0, 0])))
+    [(slice(0, 3, None), range(2, -1, -1)), (slice(3, 5, None), range(0, 1))]
+    """
+    steps = np.diff(cells)
+    turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
+    for start, stop in pairwise(chain([0], map(int, turns), [len(cells)])):
+        first, last = int(cells[start]), int(cells[stop - 1])
+        step = (last - first) // max(1, stop - start - 1) or 1
+        yield slice(start, stop), range(first, last + step, step)

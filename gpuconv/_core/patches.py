@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, pairwise, product
+from itertools import islice, product
 from math import gcd
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .dtypes import Array
-from .geometry import Axis, PaddingMode, as_slice, sources
+from .geometry import Axis, PaddingMode, as_slice, evenly_spaced, sources
 from .partition import Block, inside, slices
 
 _MAX_RUNS = 5
@@ -50,13 +50,8 @@ def padding_runs(positions: range, size: int, mode: PaddingMode) -> Iterator[tup
         if some and side is real:
             yield some, some
         elif some and mode != "zeros":
-            cells = sources(some, size, mode)
-            steps = np.diff(cells)
-            turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
-            for start, stop in pairwise(chain([0], map(int, turns), [len(some)])):
-                first, last = int(cells[start]), int(cells[stop - 1])
-                step = (last - first) // max(1, stop - start - 1) or 1
-                yield some[start:stop], range(first, last + step, step)
+            for at, cells in evenly_spaced(sources(some, size, mode)):
+                yield some[at], cells
 
 
 def _runs(positions: range, size: int, mode: PaddingMode) -> list[tuple[slice, slice]] | None:
@@ -97,25 +92,20 @@ class Patch:
         """The windows, as they lie in the copy."""
         self.shape = tuple(axis.size for axis in self.axes)
         self.copies: list[tuple[Any, Any]] = []
+        """Pairs of an index of the copy and one of the source."""
         self.blanks: list[Any] = []
+        """Indices of the copy that stand for no cell."""
         self._gathered: list[tuple[list[range], Axis]] = []
+        """Each axis with the positions that it holds, if one gather replaces the copies."""
         pieces = [(held, axis) for axis, (_, held) in zip(axes, compacted, strict=True)]
         runs = [_runs(held[0], a.size, a.mode) if len(held) == 1 else None for held, a in pieces]
-        found = [run for run in runs if run is not None]
-        if [] in found or any(axis.size == 0 for axis in axes):
+        few_runs = [along for along in runs if along is not None]
+        if [] in few_runs or any(axis.size == 0 for axis in axes):
             self.blanks.append(...)
-        elif len(found) < len(axes):
+        elif len(few_runs) < len(axes):
             self._gathered = pieces
         else:
-            for combination in product(*found):
-                to, source = zip(*combination, strict=True)
-                self.copies.append(((..., *to), (..., *source)))
-            for number, run in enumerate(found):
-                if axes[number].mode != "zeros":
-                    continue
-                real, rest = run[0][0], [slice(None)] * (len(axes) - 1 - number)
-                sides = range(real.start), range(real.stop, self.shape[number])
-                self.blanks += [(..., as_slice(side), *rest) for side in sides if side]
+            self._copy_by_runs(axes, few_runs)
         self._overhangs = [
             (..., _overhang(held, axis), *[slice(None)] * later)
             for later, (held, axis) in enumerate(reversed(pieces))
@@ -123,6 +113,18 @@ class Patch:
         ]
         self.view = None if any(a.padded for a in axes) or not self.copies else self.copies[0][1]
         """The index that gives the patch without a copy, if there is one."""
+
+    def _copy_by_runs(self, axes: Sequence[Axis], runs: list[list[tuple[slice, slice]]]) -> None:
+        """A copy for each combination of runs, and a blank for each side of zero padding."""
+        for combination in product(*runs):
+            to, source = zip(*combination, strict=True)
+            self.copies.append(((..., *to), (..., *source)))
+        for number, axis in enumerate(axes):
+            if axis.mode == "zeros":
+                [(real, _)] = runs[number]
+                later_axes = [slice(None)] * (len(axes) - 1 - number)
+                sides = range(real.start), range(real.stop, self.shape[number])
+                self.blanks += [(..., as_slice(side), *later_axes) for side in sides if side]
 
     def fill(
         self,

@@ -63,11 +63,11 @@ def _count_windows(axis: Axis, pair: tuple[Size, Size] | None, ceil_mode: bool) 
     if pair is None:
         return starts_within(axis.size)
     before, after = pair
-    slack = axis.size + before + after - axis.span
+    travel = axis.size + before + after - axis.span
     if not ceil_mode:
-        return slack // axis.stride + 1
+        return travel // axis.stride + 1
     before_far_padding = starts_within(before + axis.size + torch.sym_min(after, 0))
-    return torch.sym_min(starts_within(slack) + 1, before_far_padding)
+    return torch.sym_min(starts_within(travel) + 1, before_far_padding)
 
 
 def _windows(x: Tensor, taps: Shape, given: Keywords) -> list[Size]:

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.ndimage
+from hypothesis import example
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from threadpoolctl import threadpool_limits
 
 import gpuconv
 from gpuconv import ndimage
@@ -18,7 +20,7 @@ from gpuconv._cpu.chain import program, regions, strategies, sweeps
 from gpuconv._cpu.runtime import scratch
 from gpuconv.ndimage import _devices
 from tests.support.adapters import assert_same
-from tests.support.filters import LINEAR, MORPHOLOGY, ball, calls, for_all, noise
+from tests.support.filters import LINEAR, MORPHOLOGY, Call, ball, calls, for_all, noise
 
 
 @pytest.fixture
@@ -40,12 +42,14 @@ def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks, monkeypatch):
     some = calls(LINEAR + MORPHOLOGY, ["i2", "f4", "f8"], longest=24)
 
     @for_all(examples, some, st.sampled_from([300, 1500, 6000]), st.booleans(), st.booleans())
+    @example(Call("white_tophat", noise((24, 24, 24), "f4"), {"size": 9}), 6000, False, False)
+    @example(Call("gaussian_filter", noise((24, 24), "f8"), {"sigma": 5}), 6000, False, False)
     def check(call, nbytes, in_place, omit):
         x = call.x.copy(order="K")
         if omit and call.name in ("uniform_filter", "grey_opening") and x.dtype.kind == "f":
             x[x > 30], call.options["nan_policy"] = np.nan, "omit"
         tiny_blocks(1 << 30)
-        monkeypatch.setattr(strategies, "_MAX_TEMPORARY_BYTES", x.nbytes * nbytes // 1000)
+        monkeypatch.setattr(strategies, "_MAX_TEMPORARY_BYTES", x.nbytes * 6000 // nbytes)
         expected = call.through(ndimage, input=x)
         tiny_blocks(max(nbytes, x.size // 4))
         methods.add(gpuconv.explain(getattr(ndimage, call.name), x, **call.options).configuration)
@@ -104,14 +108,16 @@ def test_wide_windows_keep_to_the_limit_on_temporaries(name, dtype, options, mon
     monkeypatch.setattr(sweeps, "_CACHED_SLOT_BYTES", 1 << 16)
     monkeypatch.setattr(sweeps, "_MAX_SLOT_BYTES", 1 << 16)
     caches.clear()
-    function(x, **options | {"output": out})  # Its programs are not scaled down.
-    tracemalloc.start()
-    try:
+    # Programs are not scaled down, so one thread records them all beforehand.
+    with threadpool_limits(1):
         function(x, **options | {"output": out})
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-        caches.clear()
+        tracemalloc.start()
+        try:
+            function(x, **options | {"output": out})
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            caches.clear()
     assert_allclose(out, expected, atol=2e-5)
     assert peak < 3 << 20
 

@@ -1,18 +1,15 @@
 """Filling a padded copy: a few loads from the source, then copies within the copy itself."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise, product
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..caches import cached
-from ..dtypes import Array
-from ..geometry import PaddingMode, as_slice, sources
+from ..geometry import PaddingMode, as_slice, evenly_spaced, period, sources
 from .tape import Tape
 
 
-class Border(NamedTuple):
+class Filling(NamedTuple):
     """How to fill one axis of a padded copy. Slices count from the start of each array."""
 
     loads: list[tuple[slice, slice]]
@@ -20,70 +17,57 @@ class Border(NamedTuple):
     echoes: list[tuple[slice, slice]]
     """Cells of the copy, and those of it that they repeat. They are copied in order."""
     blanks: list[slice]
+    """Cells of the copy that get `cval`."""
 
 
 @cached
-def border(positions: range, held: range, size: int, mode: PaddingMode) -> Border:
+def filling(positions: range, held: range, size: int, mode: PaddingMode) -> Filling:
     """Fill `positions` from a source that holds the cells `held` of an axis of this size."""
     real = range(max(positions.start, held.start), min(positions.stop, held.stop))
-    plan = Border([(_within(real, positions), _within(real, held))], [], [])
+    loads = [(_within(real, positions), _within(real, held))]
     sides = range(positions.start, real.start), range(real.stop, positions.stop)
+    if mode == "zeros":
+        return Filling(loads, [], [_within(side, positions) for side in sides if side])
+    echoes: list[tuple[slice, slice]] = []
     for side in filter(None, sides):
-        if mode == "zeros":
-            plan.blanks.append(_within(side, positions))
-            continue
-        # Every other mode repeats itself, so a long side is filled by doubling its start.
-        period = {"replicate": len(side), "circular": size, "symmetric": 2 * size}.get(
-            mode, max(1, 2 * size - 2)
-        )
-        cells = sources(side[:period], size, mode)
-        if real.start <= cells.min() and cells.max() < real.stop:
-            copies, origin = plan.echoes, positions
-        else:
-            copies, origin = plan.loads, held
-        copies += [(_within(side[at], positions), _within(run, origin)) for at, run in _runs(cells)]
-        while rest := side[period : 2 * period]:
-            plan.echoes.append((_within(rest, positions), _within(side[: len(rest)], positions)))
-            period *= 2
-    return plan
+        filled = period(size, mode) or len(side)
+        cells = sources(side[:filled], size, mode)
+        in_copy = real.start <= cells.min() and cells.max() < real.stop
+        copies, origin = (echoes, positions) if in_copy else (loads, held)
+        for at, run in evenly_spaced(cells):
+            copies.append((_within(side[at], positions), _within(run, origin)))
+        while rest := side[filled : 2 * filled]:  # After one period, double what is there.
+            echoes.append((_within(rest, positions), _within(side[: len(rest)], positions)))
+            filled *= 2
+    return Filling(loads, echoes, [])
 
 
 def _within(cells: range, origin: range) -> slice:
+    """The index of these cells in an array that holds `origin`."""
     return as_slice(range(cells.start - origin.start, cells.stop - origin.start, cells.step))
-
-
-def _runs(cells: Array) -> Iterator[tuple[slice, range]]:
-    """Cut indices into evenly spaced runs."""
-    steps = np.diff(cells)
-    turns = np.flatnonzero(steps[1:] != steps[:-1]) + 2
-    for start, stop in pairwise([0, *turns.tolist(), len(cells)]):
-        if start < stop:
-            first, last = int(cells[start]), int(cells[stop - 1])
-            step = (last - first) // max(1, stop - start - 1) or 1
-            yield slice(start, stop), range(first, last + step, step)
 
 
 def fill(
     tape: Tape,
     cells: Any,
-    borders: Sequence[Border],
+    fillings: Sequence[Filling],
     cvals: Mapping[int, float],
     load: Callable[[Any, tuple[slice, ...]], None],
 ) -> None:
     """Fill `cells`. `load` takes a part of them, and the index of its source."""
-    for loads in product(*(plan.loads for plan in borders)):
+    for loads in product(*(along.loads for along in fillings)):
         target, index = zip(*loads, strict=True)
         load(cells[target], index)
 
     # Each axis extends all that the axes before it have filled, and so fills the corners.
-    filled = [_hull([target for target, _ in plan.loads]) for plan in borders]
-    for axis, plan in enumerate(borders):
+    filled = [_hull([target for target, _ in along.loads]) for along in fillings]
+    for axis, along in enumerate(fillings):
         filled[axis] = slice(None)
-        lines, along = cells[tuple(filled)], (slice(None),) * axis
-        for side, echoed in plan.echoes:
-            tape.copy(lines[(*along, side)], lines[(*along, echoed)])
-        for side in plan.blanks:
-            tape.copy(lines[(*along, side)], cvals[axis])
+        lines, outer = cells[tuple(filled)], (slice(None),) * axis
+        for side, echoed in along.echoes:
+            tape.copy(lines[(*outer, side)], lines[(*outer, echoed)])
+        for side in along.blanks:
+            tape.copy(lines[(*outer, side)], cvals[axis])
 
 
 def _hull(parts: Sequence[slice]) -> slice:

@@ -8,7 +8,7 @@ from ..partition import Block, box, slices
 from ..passes import Pass, slack
 from ..problem import Shape
 from .arithmetic import Cells, TypedFilter, TypedPass, limits
-from .borders import border, fill
+from .borders import fill, filling
 from .stages import Stage, is_product, modes, stages
 from .tape import Tape
 from .windows import slide
@@ -119,7 +119,7 @@ def _padded_copy(
     copy = Result(buffer, extents, tape.steps(extents))
     by_axis = modes(branch)
     along = enumerate(zip(stage.positions, held, shape, strict=True))
-    borders = [border(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
+    fillings = [filling(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
     reads = branch.reads if source is None else "cells"
     windows = [step.window for step in stage.passes]
     cvals = {axis: _blank(window.cval, reads) for window in windows for axis in window.padding}
@@ -130,7 +130,7 @@ def _padded_copy(
         else:
             tape.copy(target, tape.view(*source)[index])
 
-    fill(tape, tape.view(*copy), borders, cvals, load)
+    fill(tape, tape.view(*copy), fillings, cvals, load)
     if reads == "values":
         tape.zero_nans(buffer)
     elif reads == "validity":

@@ -7,12 +7,13 @@ can drop them, and a sum can add their weights to those of the nearer ones.
 from math import fsum, log2
 
 from ..dtypes import FLOAT64, DType, is_whole
+from ..geometry import period
 from ..passes import Filter, Footprint, Pass
 from ..problem import Shape
 
 _LEAST_TAPS = 64
 _LEAST_RATIO = 4
-"""Of taps to cells. A folded window is up to twice as long as its axis."""
+"""A window is folded if it is this many times as long as its axis. Folded, it is at most twice."""
 _MAX_LEVEL, _MAX_MEAN_TAPS = 2**16, 2**28
 """Within these, `slack` exceeds a mean's rounding, and not its distance to a whole number."""
 
@@ -48,22 +49,20 @@ def _folded(window: Pass | Footprint, size: int, source: DType) -> Pass | Footpr
 
 
 def _mean_may_be_weighted(window: Pass, size: int, source: DType) -> bool:
-    """A box takes the logarithm of its taps for each padded cell, and a sum a third of its own."""
+    """Whether a long mean is better done as a short weighted sum, and then gives the same result.
+
+    The mean takes ``log2(taps)`` operations on each padded cell, and the sum ``2 * size / 3`` on
+    each real one.
+    """
     quicker = 2 * size * size / 3 < window.taps * log2(window.taps)
     narrow = is_whole(source) and source.itemsize <= 2 and abs(window.cval) <= _MAX_LEVEL
     return quicker and (not is_whole(window.dtype) or (narrow and window.taps <= _MAX_MEAN_TAPS))
 
 
-def _period(window: Pass, size: int) -> int | None:
-    return {"circular": size, "symmetric": 2 * size, "reflect": max(1, 2 * size - 2)}.get(
-        window.mode
-    )
-
-
 def _short_window(window: Pass, size: int) -> tuple[int, int]:
-    """Its `before` and its taps: one period, or as far as a tap that is always beyond the end."""
-    if period := _period(window, size):
-        return period // 2, period
+    """The folded window's `before` and taps: one period, or up to a tap always beyond each end."""
+    if length := period(size, window.mode):
+        return length // 2, length
     before, after = (min(side, size) for side in window.padding[window.axis])
     return before, before + 1 + after
 
@@ -71,6 +70,7 @@ def _short_window(window: Pass, size: int) -> tuple[int, int]:
 def _alike(window: Pass, short: Pass, size: int, tap: int) -> slice:
     """The taps of the long window that read the same cells as this tap of the short one."""
     same = window.before - short.before + tap
-    if period := _period(window, size):
-        return slice(same % period, None, period)
-    return slice(same if tap else None, same + 1 if tap < short.taps - 1 else None)
+    if length := period(size, window.mode):
+        return slice(same % length, None, length)
+    is_first, is_last = tap == 0, tap == short.taps - 1  # These stand for all that lie further out.
+    return slice(None if is_first else same, None if is_last else same + 1)

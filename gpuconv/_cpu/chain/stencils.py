@@ -12,7 +12,7 @@ import numpy as np
 
 from gpuconv._core.caches import cached
 from gpuconv._core.chain.arithmetic import limits
-from gpuconv._core.chain.borders import border, fill
+from gpuconv._core.chain.borders import fill, filling
 from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import slack
@@ -64,10 +64,10 @@ class _Stencil:
         length = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
 
         padded = tape.spare(prod(extents), FLOAT64)
-        borders = [border(*sizes, mode) for sizes in along]
+        fillings = [filling(*sizes, mode) for sizes in along]
         cvals = dict.fromkeys(range(len(shape)), cval)
         cells = tape.view(padded, extents, steps)
-        fill(tape, cells, borders, cvals, lambda target, index: tape.load(target, 0, index))
+        fill(tape, cells, fillings, cvals, lambda target, index: tape.load(target, 0, index))
         sums = tape.spare(length, FLOAT64, padded)
         width = min(length, max(1, _CACHED_PRODUCTS // prod(taps)))
         shifted = tape.spare(prod(taps) * width, FLOAT64, padded, sums)
