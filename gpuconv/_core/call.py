@@ -64,7 +64,7 @@ def stored_channels_last(array: Spec, rank: int, channels_last: bool) -> bool:
     pairs = list(zip(array.shape, map(abs, array.strides), strict=True))[-rank - 1 :]
     channels, channel_stride = pairs.pop(-1 if channels_last else 0)
     strides = [stride for size, stride in pairs if size > 1 and stride]
-    if channels <= 1 or not channel_stride:
+    if channels <= 1 or not channel_stride:  # Then memory does not say.
         return channels_last
     return not strides or channel_stride < min(strides)
 
@@ -137,6 +137,7 @@ class Call:
 
     @cached_property
     def _result_layout(self) -> tuple[Shape, Shape | None]:
+        """The shape in memory, and the permutation from that to the caller's axes, if any."""
         stored_last = self.problem.channels_last
         if stored_last == self.channels_last or self.problem.result == "weight":
             return self.shape, None
@@ -156,8 +157,10 @@ class Call:
         return [self.view(*pair) for pair in pairs]
 
     def view(self, role: str, given: Shape) -> View:
-        shape, planes = getattr(self.problem.shapes, role), role not in ("weight", "bias")
-        order = self._move_channels(len(given), False) if planes and self.channels_last else None
+        """How to arrange the caller's array of shape `given`."""
+        shape = getattr(self.problem.shapes, role)
+        moves_channels = self.channels_last and role not in ("weight", "bias")
+        order = self._move_channels(len(given), last=False) if moves_channels else None
         shared = prod(given) != prod(shape)
         return View(role, order, (1, *shape[1:]) if shared else shape, shared)
 

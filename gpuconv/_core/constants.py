@@ -30,7 +30,7 @@ _holders: WeakValueDictionary[int, Constants] = WeakValueDictionary()
 
 
 def _memory(array: Any) -> object:
-    """What an array and all its views have in common."""
+    """The owner of an array's memory, which all its views share."""
     if isinstance(array, np.ndarray):
         return array.base if isinstance(array.base, np.ndarray) else array
     return getattr(array, "data", array).mem  # A CuPy array, or a bare pointer.

@@ -1,5 +1,6 @@
 """Which dtypes are accepted, which one a result has, and how it is cast into `out`."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ INT64 = np.dtype(np.int64)
 
 
 def is_whole(dtype: DType) -> bool:
+    """Whether it holds whole numbers: bools or integers."""
     return dtype.kind in "biu"
+
+
+@cache
+def limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of a whole dtype."""
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def is_half(dtype: DType) -> bool:
@@ -73,7 +81,8 @@ def _round_to_odd(values: Array) -> Array:
     An inexact result takes the neighbour whose last bit is set, so it is never a tie afterwards.
     """
     if is_whole(values.dtype):  # Low bits that float64 may drop only need to leave a trace.
-        traced = values >> 12 << 12 | ((values & 4095) > 0).astype(values.dtype) << 11
+        sticky_bit = ((values & 4095) > 0).astype(values.dtype) << 11
+        traced = (values >> 12 << 12) | sticky_bit
         values = np.where(np.abs(values.astype(FLOAT64)) < 2.0**53, values, traced).astype(FLOAT64)
     rounded = values.astype(FLOAT32)
     bits = rounded.view(np.uint32)
@@ -84,7 +93,7 @@ def _round_to_odd(values: Array) -> Array:
 
 
 def _saturate(values: Array, dtype: DType) -> Array:
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = limits(dtype)
     if is_whole(values.dtype):
         own = np.iinfo(values.dtype)
         return np.asarray(np.clip(values, max(low, own.min), min(high, own.max)))

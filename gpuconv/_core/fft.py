@@ -27,10 +27,12 @@ Clean = Callable[[Any], Any] | None
 
 _MAX_STEP = 16
 """Transforms do the work of stride 1 and dilation 1, so wider steps are left to others."""
-_SHORT = 256
+_SHORT_TILE = 256
+"""Tiles may be this long, however short the window."""
 _FEW_CHANNELS = 4
 """So few are quicker added one by one than stored and reduced."""
 _MASKED_CELLS = 1 << 25
+"""The most that are searched for NaN at once."""
 _TEMPORARIES = 8
 """Arrays of a block's size that are alive at once, at most."""
 
@@ -85,17 +87,15 @@ def whole_length(axis: Axis) -> int:
     # The zeros before the axis can serve as those after it too.
     shared = max(0, min(axis.before, axis.reach.stop - axis.size)) if axis.mode == "zeros" else 0
     least = max(axis.span, axis.swapped().span)
-    lengths = _smooth_lengths()
-    padded = lengths[
-        bisect_left(lengths, max(len(axis.reach) - shared, least), hi=len(lengths) - 1)
-    ]
+    lengths, needed = _smooth_lengths(), max(len(axis.reach) - shared, least)
+    padded = lengths[bisect_left(lengths, needed, hi=len(lengths) - 1)]
     # A transform wraps around by itself, so circular padding need not be stored.
     wraps = axis.mode == "circular" and least <= axis.size < padded
     return axis.size if wraps and (_is_smooth(axis.size) or 2 * padded > 3 * axis.size) else padded
 
 
 def loader(axes: Sequence[Axis], lengths: Sequence[int]) -> Patch:
-    """What copies the padded input of these windows, as far as transforms of these lengths hold."""
+    """The patch that copies these windows' padded input, cut off at the transforms' lengths."""
     reaches = (axis.reach[:length] for axis, length in zip(axes, lengths, strict=True))
     pairs = zip(axes, reaches, strict=True)
     return Patch([Axis(a.size, 1, before=-r.start, out=len(r), mode=a.mode) for a, r in pairs])
@@ -106,10 +106,9 @@ def window_sums(held: Any, axes: Sequence[Axis]) -> Any:
     for number, axis in enumerate(axes, 3):
         wide = single = held.swapaxes(0, number)
         width = 1
-        for bit in bin(axis.taps)[
-            3:
-        ]:  # Double the window, and add one tap where the count has a 1.
-            wide, width = wide[: -width * axis.dilation] + wide[width * axis.dilation :], 2 * width
+        for bit in f"{axis.taps:b}"[1:]:  # Double the window, and add a tap for each bit of 1.
+            shift = width * axis.dilation
+            wide, width = wide[:-shift] + wide[shift:], 2 * width
             if bit == "1":
                 wide, width = wide[: -axis.dilation] + single[width * axis.dilation :], width + 1
         held = wide[:: axis.stride].swapaxes(0, number)
@@ -117,13 +116,14 @@ def window_sums(held: Any, axes: Sequence[Axis]) -> Any:
 
 
 def _tiles(axis: Axis, spans: float) -> list[_Tile]:
-    """The shortest tile for each number of tiles, shortest first."""
+    """The shortest tile for each number of tiles, shortest first, up to about `spans` windows."""
     whole = whole_length(axis)
     found: list[_Tile] = []
     for length in _lengths():
         if length >= whole:
             length, options = whole, [(axis.taps, axis.out)]
         else:
+            # A tile holds all the taps, or as many as fit beside all the outputs, or is half taps.
             beside_outputs = max(1, (length - axis.swapped().span) // axis.dilation + 1)
             counts = axis.taps, beside_outputs, ceil_div(length // 2, axis.dilation)
             windows = (axis._replace(size=length, taps=min(n, axis.taps)).fit(0, 0) for n in counts)
@@ -135,7 +135,7 @@ def _tiles(axis: Axis, spans: float) -> list[_Tile]:
         best = min(tiles, key=lambda tile: tile.pieces)
         if not found or best.pieces < found[-1].pieces:
             found.append(best)
-        if length >= min(whole, max(_SHORT, spans * axis.span)):
+        if length >= min(whole, max(_SHORT_TILE, spans * axis.span)):
             break
     return found
 
@@ -161,32 +161,32 @@ class OverlapSave:
         stack = ceil_div(axis.out, first.out) if stackable else 1
         counts = problem.groups, problem.batch, stack, problem.filters, problem.channels
         groups, samples, stack, filters, channels = block_shape(counts, limit=cells / area)
-        self.shape = (
-            samples,
-            groups,
-            filters,
-            stack * first.out,
-            *(t.out for t in self._tiles[1:]),
-        )
+        outputs = stack * first.out, *(tile.out for tile in self._tiles[1:])
+        self.shape = (samples, groups, filters, *outputs)
         """Of a block of `y`."""
+
         self._chunk = (channels, *(tile.taps for tile in self._tiles))
+        """The shape of a block of `_terms`."""
         chunks = prod(map(ceil_div, problem.shapes.weight[2:], self._chunk))
-        self._keeps_spectra = chunks * groups * filters * channels * area <= 2 * cells
+        spectrum_cells = groups * filters * channels * area
+        self._keeps_spectra = chunks * spectrum_cells <= 2 * cells
         dilations = tuple(axis.dilation for axis in problem.axes)
-        self.form = self._lengths, self._chunk, dilations, self._keeps_spectra, problem.sum_dtype
+        self.key = self._lengths, self._chunk, dilations, self._keeps_spectra, problem.sum_dtype
         """All that `spectra` depends on, besides the weight."""
         self.scratch_bytes = _TEMPORARIES * cells * problem.sum_dtype.itemsize
+
         blocks = prod(map(ceil_div, problem.shapes.y, self.shape))
         self.steps = blocks * chunks
         """Rounds of copying, transforming and multiplying, each about ten array operations."""
-        tiles = samples * stack * groups * area
-        kept = prod(map(ceil_div, problem.shapes.y[1:3], self.shape[1:3])) * chunks
-        weights = (kept if self._keeps_spectra else self.steps) * groups * filters * channels * area
-        self.transformed = tiles * (self.steps * channels + blocks * filters) + weights
+        tile_cells = samples * stack * groups * area  # Of one channel or filter in a block.
+        filter_blocks = prod(map(ceil_div, problem.shapes.y[1:3], self.shape[1:3]))
+        spectra = filter_blocks * chunks if self._keeps_spectra else self.steps
+        forward, inverse = self.steps * channels * tile_cells, blocks * filters * tile_cells
+        self.transformed = forward + inverse + spectra * spectrum_cells
         """Real cells that pass through a transform, forward or inverse."""
         self.depth = log2(area)
         """Butterfly passes over each of them."""
-        self.multiplied = self.steps * tiles * filters * channels // 2
+        self.multiplied = self.steps * tile_cells * filters * channels // 2
         """Complex products."""
 
     def _transform(self, xp: Any, tiles: Any) -> Any:
@@ -194,6 +194,7 @@ class OverlapSave:
         return xp.fft.rfftn(tiles, axes=tuple(range(-self.problem.rank, 0)), norm="ortho")
 
     def _terms(self) -> Iterator[Block]:
+        """The blocks of channels and taps whose products are summed in turn."""
         return cut(box(self.problem.shapes.weight[2:]), self._chunk)
 
     def _spectrum(self, xp: Any, weight: Any, terms: Block) -> Any:
@@ -260,7 +261,7 @@ class OverlapSave:
 
 
 def mixed(tiles: Any, spectrum: Any) -> Any:
-    """``(stack, N, G, C, ...)`` times ``(G, K, C, ...)``, summed over `C`. It spoils `tiles`."""
+    """``(stack, N, G, C, ...)`` times ``(G, K, C, ...)``, summed over `C`. `tiles` is used up."""
     filters, channels = spectrum.shape[1:3]
     if filters == channels == 1:
         tiles *= spectrum[:, 0]
@@ -274,6 +275,7 @@ def mixed(tiles: Any, spectrum: Any) -> Any:
 
 
 def _cost_of_shrinking(tiles: list[_Tile]) -> float:
+    """How fast the number of tiles grows as the longest gives way to the next."""
     shorter, longer = tiles[-2:]
     return log2(shorter.pieces / longer.pieces) / log2(longer.length / shorter.length)
 
@@ -296,31 +298,31 @@ def convolve(
         operands = operands._replace(x=operands.y, y=operands.x, weight=flipped.swapaxes(1, 2))
     elif problem.kind == "grad_weight":
         operands = swap_operands(operands)
-    plan, right = OverlapSave(as_convolution(problem), cells), True
+    tiling, all_right = OverlapSave(as_convolution(problem), cells), True
     may_hold_nan = not is_whole(operands.x.dtype)
     clean = (lambda held: xp.where(xp.isnan(held), 0, held)) if may_hold_nan else None
 
     def transform(weight: Any) -> Any:
-        spectra = plan.spectra(xp, weight)
+        spectra = tiling.spectra(xp, weight)
         if is_constant(weight):
             settle()
         return spectra
 
     samples, groups, filters, *outputs = box(operands.y.shape)
-    for g, k in map(slices, cut((groups, filters), plan.shape[1:3])):
+    for g, k in map(slices, cut((groups, filters), tiling.shape[1:3])):
         weight = operands.weight[g, k]
-        spectra = derived(weight, plan.form, partial(transform, weight))
-        for block in cut((samples, *outputs), (plan.shape[0], *plan.shape[3:])):
+        spectra = derived(weight, tiling.key, partial(transform, weight))
+        for block in cut((samples, *outputs), (tiling.shape[0], *tiling.shape[3:])):
             n, *cells_of_y = slices(block)
-            sums = plan.sums(xp, operands.x[n, g], weight, spectra, block[1:], clean)
-            right = xp.isfinite(sums).all() & right
+            sums = tiling.sums(xp, operands.x[n, g], weight, spectra, block[1:], clean)
+            all_right = xp.isfinite(sums).all() & all_right
             if may_hold_nan:
-                axes = list(map(Axis.part, plan.problem.axes, block[1:]))
+                axes = list(map(Axis.part, tiling.problem.axes, block[1:]))
                 sums = xp.where(_holds_nan(xp, operands.x[n, g], axes), xp.nan, sums)
             if operands.bias is not None:
                 sums = sums + operands.bias[(g, k, *[None] * problem.rank)].astype(sums.dtype)
             operands.y[(n, g, k, *cells_of_y)] = xp.maximum(sums, 0) if problem.relu else sums
-    return right
+    return all_right
 
 
 def _holds_nan(xp: Any, x: Any, axes: Sequence[Axis]) -> Any:

@@ -5,14 +5,15 @@ from typing import Any, Literal
 from .geometry import Axis
 from .lowering import real_problem
 from .missing import paired
+from .partition import from_y_to_x
 from .problem import Operands, Problem
 
 Rung = Literal["missing", "complex", "circular", "folded", "plain"]
 
 
 def _wraps_around(axis: Axis) -> bool:
-    whole = axis.stride == 1 and axis.out == axis.size
-    return whole and (axis.mode == "circular" or (axis.taps == 1 and not axis.padded))
+    keeps_size = axis.stride == 1 and axis.out == axis.size
+    return keeps_size and (axis.mode == "circular" or (axis.taps == 1 and not axis.padded))
 
 
 def rung(problem: Problem) -> Rung:
@@ -31,16 +32,8 @@ def as_circular_convolution(
     problem: Problem, operands: Operands[Any]
 ) -> tuple[Problem, Operands[Any]]:
     """The adjoint of a circular convolution is another, with the weight flipped."""
-    convolution = problem.but(
-        kind="conv",
-        axes=tuple(
-            a._replace(before=a.span - 1 - a.before).with_mode(a.mode) for a in problem.axes
-        ),
-        channels=problem.filters,
-        filters=problem.channels,
-        x=problem.dtypes.y,
-        y=problem.dtypes.x,
-    )
+    axes = (a._replace(before=a.span - 1 - a.before).with_mode(a.mode) for a in problem.axes)
+    convolution = from_y_to_x(problem, axes)
     weight = operands.weight
     if weight is not None:
         weight = weight.transpose(0, 2, 1, *range(3, 3 + problem.rank))

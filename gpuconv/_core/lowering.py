@@ -114,7 +114,8 @@ def _run_four_products(problem: Problem, operands: Operands[Any], device: Device
         result = getattr(getattr(operands, problem.result), part)
         multiply((part, "real"), result, part_of(operands.bias, part))
         multiply((other, "imag"), term)
-        device.copy(term, result, negate=(part == "imag") == problem.conjugate, add=True)
+        # Two imaginary parts give a negative product, and conjugating negates the second of them.
+        device.copy(term, result, negate=(part == "real") != problem.conjugate, add=True)
 
 
 def _run_as_channels(
@@ -125,17 +126,18 @@ def _run_as_channels(
     The transpose of that matrix is the conjugate's, so the real input gradient is the complex one.
     """
     real = real_problem(problem)
-    negate = problem.transposed and not problem.conjugate
+    # A transposed convolution must not conjugate, so it starts from the conjugate's matrix.
+    negated_row = 1 if problem.transposed and not problem.conjugate else 0
 
     def doubled_weight() -> Any:
         matrices = device.empty(real.shapes.weight, real.dtype)
         for row in (0, 1):
             device.copy(operands.weight.real, matrices[:, row::2, row::2])
             corner = matrices[:, row::2, 1 - row :: 2]
-            device.copy(operands.weight.imag, corner, negate=negate == bool(row))
+            device.copy(operands.weight.imag, corner, negate=row == negated_row)
         return matrices
 
-    weight = device.derived(operands.weight, ("doubled", negate, real.dtype), doubled_weight)
+    weight = device.derived(operands.weight, ("doubled", negated_row, real.dtype), doubled_weight)
     bias = None
     if operands.bias is not None:
         bias = device.empty(real.shapes.bias, real.dtype)
@@ -144,17 +146,13 @@ def _run_as_channels(
 
     source_role = _factors(problem)[0]
     source, result = getattr(operands, source_role), getattr(operands, problem.result)
-    views = view(source), view(result)
+    doubled_source, doubled_result = views = view(source), view(result)
     in_place = all(parts is not None and parts.dtype == real.dtype for parts in views)
-    doubled_source, doubled_result = (
-        views
-        if in_place
-        else (
+    if not in_place:
+        doubled_source, doubled_result = (
             empty_planes(device, getattr(real.shapes, role), real.dtype, problem.channels_last)
             for role in (source_role, problem.result)
         )
-    )
-    if not in_place:
         device.copy(source.real, doubled_source[:, :, 0::2])
         device.copy(source.imag, doubled_source[:, :, 1::2])
     planes = {source_role: doubled_source, problem.result: doubled_result}

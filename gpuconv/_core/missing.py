@@ -21,11 +21,13 @@ than this share of it left is summed again, term by term."""
 
 def blank(problem: Problem) -> float:
     """The value that changes no window's result."""
-    return 0 if problem.kind != "max_pool" else np.inf if problem.minimum else -np.inf
+    if problem.kind != "max_pool":
+        return 0
+    return np.inf if problem.minimum else -np.inf
 
 
 def mark(problem: Problem) -> float:
-    """It beats the 0 of a missing cell, so pooling the validity finds the first valid cell."""
+    """A valid cell's validity. It beats a missing cell's 0, so pooling finds the first such."""
     return -1 if problem.minimum else 1
 
 
@@ -35,14 +37,14 @@ def borders(problem: Problem) -> Pairs:
     If all of it would take much room, one cell on each side stands for the rest.
     """
     valid = problem.kind == "conv" or (problem.kind == "avg_pool" and problem.count_include_pad)
-    whole = tuple(
+    padding = tuple(
         (max(0, a.before), max(0, a.end - a.size)) if valid and a.mode == "zeros" else (0, 0)
         for a in problem.axes
     )
-    cells = prod(axis.size + sum(pair) for axis, pair in zip(problem.axes, whole, strict=True))
+    cells = prod(axis.size + sum(pair) for axis, pair in zip(problem.axes, padding, strict=True))
     if cells <= 2 * prod(axis.size for axis in problem.axes) + 4096:
-        return whole
-    return tuple((min(1, before), min(1, after)) for before, after in whole)
+        return padding
+    return tuple((min(1, before), min(1, after)) for before, after in padding)
 
 
 def _bordered(axis: Axis, before: int, after: int) -> Axis:

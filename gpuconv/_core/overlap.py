@@ -15,7 +15,7 @@ _MAX_WORK: Any = 10_000
 """Steps of NumPy's exact test, after which two arrays are taken to overlap."""
 
 
-class _Cells:
+class _AtAddress:
     """An array's cells at some address, for NumPy to compare or to view."""
 
     def __init__(self, array: Any, address: int) -> None:
@@ -29,8 +29,8 @@ class _Cells:
         }
 
 
-class _Private(_Cells):
-    """Memory that no file is behind."""
+class _Private(_AtAddress):
+    """Marks memory that is known not to map a file."""
 
 
 def private(array: Array) -> Array:
@@ -51,7 +51,7 @@ def overlaps(a: Any, b: Any) -> bool:
     if not (a.size and b.size) or on_host[0] != on_host[1]:
         return False
     if not any(on_host):  # CuPy's own test compares allocations, and DLPack imports have their own.
-        return _share(*(np.asarray(_Cells(array, array.data.ptr)) for array in (a, b)))
+        return _share(*(np.asarray(_AtAddress(array, array.data.ptr)) for array in (a, b)))
     return _share(a, b) or _same_file(a, b)
 
 
@@ -90,16 +90,18 @@ def _named_file(array: Array) -> object:
 
 
 def _in_files(*arrays: Array) -> list[tuple[object, Array]]:
-    """Each array's file, if it has one, and its cells with offsets in that file for addresses."""
+    """Each array's file, if it has one, and a stand-in whose addresses are offsets in that file."""
     found: list[tuple[object, Array]] = [(None, array) for array in arrays]
     lowest = [byte_bounds(array)[0] for array in arrays]
     with open(_MAPS, "rb") as maps:
         for line in maps:
             span, _, offset, device, inode = line.split(None, 5)[:5]
-            start, stop = (int(end, 16) for end in span.split(b"-")) if int(inode) else (0, 0)
+            if not int(inode):  # Anonymous memory.
+                continue
+            start, stop = (int(end, 16) for end in span.split(b"-"))
             for number, array in enumerate(arrays):
                 if start <= lowest[number] < stop:
                     # NumPy takes an address of 0 for none.
                     address = array.ctypes.data - start + int(offset, 16) + 4096
-                    found[number] = (device, inode), np.asarray(_Cells(array, address))
+                    found[number] = (device, inode), np.asarray(_AtAddress(array, address))
     return found

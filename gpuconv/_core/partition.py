@@ -136,43 +136,48 @@ class Region(NamedTuple):
         return Region(block[0], block[1], channels=block[2], outputs=outputs, cells=block[3:])
 
 
-def restricted_axes(axes: Iterable[Axis], block: Region) -> tuple[Axis, ...]:
-    axes = tuple(axes)
-    for step, ranges in (
-        (Axis.part, block.outputs),
-        (some_taps, block.taps),
-        (rebased, block.cells),
-    ):
-        axes = axes if ranges is None else tuple(map(step, axes, ranges))
-    return axes
+def restricted_axes(axes: Iterable[Axis], region: Region) -> tuple[Axis, ...]:
+    if region.outputs is not None:
+        axes = map(Axis.part, axes, region.outputs)
+    if region.taps is not None:
+        axes = map(some_taps, axes, region.taps)
+    if region.cells is not None:
+        axes = map(rebased, axes, region.cells)
+    return tuple(axes)
 
 
 def restrict(
-    problem: Problem, operands: Operands[Any], block: Region
+    problem: Problem, operands: Operands[Any], region: Region
 ) -> tuple[Problem, Operands[Any]]:
     """The problem of one region, and its views of whichever operands are given.
 
     If the region cuts a dimension that is summed over, its result is a partial sum.
     """
-    names = ("batch", "groups", "filters", "channels")
-    counts = {name: len(some) for name, some in zip(names, block, strict=False) if some is not None}
-    part = problem.but(axes=restricted_axes(problem.axes, block), **counts)
+    named = zip(("batch", "groups", "filters", "channels"), region[:4], strict=True)
+    counts = {name: len(some) for name, some in named if some is not None}
+    part = problem.but(axes=restricted_axes(problem.axes, region), **counts)
 
-    n, g, k, c = (slice(None) if some is None else as_slice(some) for some in block[:4])
-    outputs, taps, cells = (slices(ranges or ()) for ranges in block[4:])
+    n, g, k, c = (slice(None) if some is None else as_slice(some) for some in region[:4])
+    outputs, taps, cells = (slices(ranges or ()) for ranges in region[4:])
     x, y = (n, g, c, *cells), (n, g, k, *outputs)
-    indices = Operands(x, y, (g, k, c, *taps), (g, c if problem.transposed else k), y, x, y)
-    pairs = zip(operands, indices, strict=True)
+    weight, bias = (g, k, c, *taps), (g, c if problem.transposed else k)
+    index_of = Operands(x, y, weight, bias, indices=y, values=x, winners=y)
+    pairs = zip(operands, index_of, strict=True)
     return part, Operands(*(None if array is None else array[index] for array, index in pairs))
 
 
-def phase_problem(problem: Problem, phases: Sequence[Phase]) -> Problem:
-    """The convolution that computes one phase of an input gradient."""
+def from_y_to_x(problem: Problem, axes: Iterable[Axis]) -> Problem:
+    """A convolution with these axes that reads an input gradient's `y` and writes its `x`."""
     return problem.but(
         kind="conv",
-        axes=tuple(phase.axis for phase in phases),
+        axes=tuple(axes),
         channels=problem.filters,
         filters=problem.channels,
         x=problem.dtypes.y,
         y=problem.dtypes.x,
     )
+
+
+def phase_problem(problem: Problem, phases: Sequence[Phase]) -> Problem:
+    """The convolution that computes one phase of an input gradient."""
+    return from_y_to_x(problem, (phase.axis for phase in phases))

@@ -45,6 +45,7 @@ class Spans(NamedTuple):
 
 
 def _overlaps(own: int, other: int) -> Spans:
+    """Which of `other` equal parts of an interval each of its `own` equal parts overlaps."""
     return Spans(other, 0, other + own - 1, max(1, own), other)
 
 
@@ -76,7 +77,7 @@ def is_regular(size: int, out: int) -> bool:
 
 
 def adaptive_axis(size: int, out: int) -> Axis:
-    """Exact if it `is_regular`. Otherwise its taps and stride serve only to estimate costs."""
+    """Adaptive windows as an `Axis`: exact if `is_regular`, and otherwise only for costing."""
     if is_regular(size, out):
         return Axis(size, size // out + size % out, size // out if out > 1 else 1, out=out)
     return Axis(size, _overlaps(out, size).widest or 1, max(1, size // max(1, out)), out=out)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuconv._core.caches import cached
-from gpuconv._core.dtypes import FLOAT64, INT64, DType
+from gpuconv._core.dtypes import FLOAT64, INT64, DType, limits
 from gpuconv._core.problem import Operands, Problem
 from gpuconv._core.spans import most_met, windows_over_cells
 from gpuconv._core.summation import most_terms
@@ -44,7 +44,7 @@ def dtype_bounds(problem: Problem) -> dict[str, int]:
 
 
 def _largest_of(dtype: DType) -> int:
-    return 1 if dtype.kind == "b" else max(np.iinfo(dtype).max, -np.iinfo(dtype).min)
+    return max(map(abs, limits(dtype)))
 
 
 def largest(array: Any) -> int:

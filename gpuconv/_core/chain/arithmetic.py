@@ -4,13 +4,12 @@ The range shows where a narrow dtype is exact, and whether the result needs chec
 """
 
 from collections.abc import Sequence
-from functools import cache
 from math import inf, isfinite, isnan, trunc
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..dtypes import FLOAT32, FLOAT64, DType, is_whole, sum_dtype
+from ..dtypes import FLOAT32, FLOAT64, DType, is_whole, limits, sum_dtype
 from ..passes import Chain, Filter, Footprint, Halo, Pass, halos
 
 PYTHON_INT = np.dtype(object)
@@ -97,11 +96,6 @@ class TypedFilter(NamedTuple):
     @property
     def needs_python_ints(self) -> bool:
         return PYTHON_INT in (*(step.dtype for step in self.passes), self.combined.dtype)
-
-
-@cache
-def limits(dtype: DType) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
 def cells_of(dtype: DType) -> Cells:

@@ -3,11 +3,11 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from ..dtypes import DType, is_whole
+from ..dtypes import DType, is_whole, limits
 from ..partition import Block, box, slices
 from ..passes import Pass, slack
 from ..problem import Shape
-from .arithmetic import Cells, TypedFilter, TypedPass, limits
+from .arithmetic import Cells, TypedFilter, TypedPass
 from .borders import fill, filling
 from .stages import Stage, is_product, modes, stages
 from .tape import Tape

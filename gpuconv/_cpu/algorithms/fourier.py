@@ -32,17 +32,17 @@ _MAX_COPIED_BYTES = 32 << 20
 
 
 class _Tiles:
-    def __init__(self, plan: fft.OverlapSave, clean: fft.Clean, block: Block) -> None:
-        self.block, self.index, self._plan, self._clean = block, slices(block), plan, clean
-        self.form: Hashable = plan.form
+    def __init__(self, tiling: fft.OverlapSave, clean: fft.Clean, block: Block) -> None:
+        self.block, self.index, self._tiling, self._clean = block, slices(block), tiling, clean
+        self.form: Hashable = tiling.key
 
     def weights(self, weight: Array) -> tuple[Array, Any]:
-        return weight, self._plan.spectra(np, weight)
+        return weight, self._tiling.spectra(np, weight)
 
     def sums(self, x: Array, weights: Any, y: Array | None, scratch: Scratch) -> Array | None:
         weight, spectra = weights
         x = x[self.index[:2]]
-        sums: Array = self._plan.sums(np, x, weight, spectra, self.block[3:], self._clean)
+        sums: Array = self._tiling.sums(np, x, weight, spectra, self.block[3:], self._clean)
         return sums if all_finite(sums) else None
 
 
@@ -53,24 +53,24 @@ def _blocks(
     """The best tiling of a forward convolution, and its modelled time (fitted on Zen 5)."""
     itemsize, options = problem.sum_dtype.itemsize, []
     for size in _TILE_BYTES:
-        plan = fft.OverlapSave(problem, size // itemsize, _SPANS)
-        per_line = 10e-9 * problem.rank / 2 ** (plan.depth / problem.rank)
+        tiling = fft.OverlapSave(problem, size // itemsize, _SPANS)
+        per_line = 10e-9 * problem.rank / 2 ** (tiling.depth / problem.rank)
         per_cell = (
-            (0.11e-9 * plan.depth + 0.5e-9 + per_line) * (1 + size / 2**24) * (0.5 + itemsize / 8)
+            (0.11e-9 * tiling.depth + 0.5e-9 + per_line) * (1 + size / 2**24) * (0.5 + itemsize / 8)
         )
         per_cell *= 0.7 if problem.rank == 1 else 1  # A signal's transforms need no strided pass.
-        work = plan.transformed * per_cell + plan.multiplied * 0.25e-9 * itemsize
-        threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, plan.shape)))
+        work = tiling.transformed * per_cell + tiling.multiplied * 0.25e-9 * itemsize
+        threads = min(worthwhile(work), prod(map(ceil_div, problem.shapes.y, tiling.shape)))
         blocks = forward.Blocks(
-            partial(_Tiles, plan, clean), plan.shape, threads, 5 * size, 2 * size
+            partial(_Tiles, tiling, clean), tiling.shape, threads, 5 * size, 2 * size
         )
-        options.append((costs.call(work, threads, 6 * plan.steps + 8), blocks, plan))
+        options.append((costs.call(work, threads, 6 * tiling.steps + 8), blocks, tiling))
     return min(options, key=lambda option: option[0])
 
 
 @cached
 def _slabs(problem: Problem) -> Slabs | None:
-    """The plan with large transforms, if that is modelled to be the quicker."""
+    """Large transforms, if they are modelled to be the quicker."""
     slabs = Slabs.of(problem)
     return slabs if slabs and slabs.seconds < _blocks(problem)[0] else None
 
@@ -93,22 +93,22 @@ def _after_overflow(clean: fft.Clean, problem: Problem) -> Run:
     return _exact(problem)
 
 
-def _in_one_step(problem: Problem, plan: fft.OverlapSave, clean: fft.Clean, redo: Prepare) -> Run:
+def _in_one_step(problem: Problem, tiling: fft.OverlapSave, clean: fft.Clean, redo: Prepare) -> Run:
     """One tile would leave all cores but one idle, so its two factors are transformed together."""
     terms, outputs = box(problem.shapes.weight[2:]), box(problem.shapes.y[3:])
 
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]
         factors: list[Any] = [
-            partial(plan.tiles, np, x, terms, outputs, clean),
-            partial(derived, weight, ("one step", plan.form), partial(plan.spectra, np, weight)),
+            partial(tiling.tiles, np, x, terms, outputs, clean),
+            partial(derived, weight, ("one step", tiling.key), partial(tiling.spectra, np, weight)),
         ]
 
         def transform(number: int, _: Scratch) -> None:
             factors[number] = factors[number]()
 
-        run_blocks(transform, range(2), 2, plan.scratch_bytes / 2, uses_blas=False)
-        sums = plan.inverse(np, fft.mixed(factors[0], factors[1][0]), outputs)
+        run_blocks(transform, range(2), 2, tiling.scratch_bytes / 2, uses_blas=False)
+        sums = tiling.inverse(np, fft.mixed(factors[0], factors[1][0]), outputs)
         if all_finite(sums):
             finish(sums, bias, problem.relu, y, problem.dtype)
         else:
@@ -121,9 +121,9 @@ def _by_transforms(problem: Problem, clean: fft.Clean) -> Run:
     slabs, redo = _slabs(problem), partial(_after_overflow, clean)
     if slabs:
         return lambda views: None if slabs.run(views, clean) else redo(problem)(views)
-    seconds, blocks, plan = _blocks(problem, clean)
-    if plan.steps == 1 and worthwhile(seconds / 2) > 1:
-        return _in_one_step(problem, plan, clean, redo)
+    seconds, blocks, tiling = _blocks(problem, clean)
+    if tiling.steps == 1 and worthwhile(seconds / 2) > 1:
+        return _in_one_step(problem, tiling, clean, redo)
     return forward.convolution(problem, blocks, redo)
 
 

@@ -11,9 +11,8 @@ from math import inf, isfinite, prod
 import numpy as np
 
 from gpuconv._core.caches import cached
-from gpuconv._core.chain.arithmetic import limits
 from gpuconv._core.chain.borders import fill, filling
-from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole
+from gpuconv._core.dtypes import FLOAT64, Array, DType, is_whole, limits
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import slack
 from gpuconv._core.problem import Pairs, Shape
