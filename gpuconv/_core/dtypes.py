@@ -14,6 +14,10 @@ FLOAT64 = np.dtype(np.float64)
 INT64 = np.dtype(np.int64)
 
 
+class DoesNotFit(OverflowError):
+    """A stand-in's integer result is beyond its dtype. Each adapter adds its own cure."""
+
+
 def is_whole(dtype: DType) -> bool:
     """Whether it holds whole numbers: bools or integers."""
     return dtype.kind in "biu"
@@ -103,3 +107,11 @@ def _saturate(values: Array, dtype: DType) -> Array:
     result: Array = np.maximum(rounded, low).astype(dtype)
     result[rounded >= float(high + 1)] = high
     return result
+
+
+def check_range(least: float, most: float, dtype: DType) -> None:
+    """Raise unless these extremes of a result, which may be NaN, are truncated into `dtype`."""
+    low, high = limits(dtype)
+    if not low - 1 < least <= most < high + 1:
+        culprit = most if low - 1 < least else least
+        raise DoesNotFit(f"the result reaches {float(culprit):g}, which does not fit {dtype}")

@@ -37,7 +37,7 @@ class Pass(NamedTuple):
         return {self.axis: (self.before, self.taps - 1 - self.before)}
 
 
-class Run(NamedTuple):
+class FootprintRun(NamedTuple):
     """Consecutive cells of a footprint, along the footprint's `axis`."""
 
     start: Shape
@@ -59,7 +59,7 @@ class Footprint(NamedTuple):
     cval: float
     dtype: DType
     """These three are as in `Pass`."""
-    runs: tuple[Run, ...]
+    runs: tuple[FootprintRun, ...]
 
     @property
     def padding(self) -> dict[int, tuple[int, int]]:
@@ -134,7 +134,7 @@ class Halo(NamedTuple):
 
 
 def halos(branches: Iterable[Iterable[Pass | Footprint]], rank: int) -> list[Halo]:
-    """A window that reads beyond an end may read as far on its other side, so halos are even."""
+    """Each axis's. It is symmetric: a reflection brings one side's reach over to the other."""
     found = [Halo(0, frozenset())] * rank
     for chain in branches:
         reach = [0] * rank
@@ -147,11 +147,26 @@ def halos(branches: Iterable[Iterable[Pass | Footprint]], rank: int) -> list[Hal
     return found
 
 
-def slack(taps: int) -> tuple[float, float, float]:
+class Slack(NamedTuple):
     """How near a float64 sum must come to the next whole number to count as that number.
 
-    With ``relative, least, most = slack(taps)``, a sum ``s`` of products with fractional weights
-    becomes ``trunc(s + copysign(clip(abs(s) * relative, least, most), s))``. So a flat image keeps
-    its level. On 16-bit data the allowance is always `least`.
+    A sum ``s`` of products with fractional weights becomes
+    ``trunc(s + copysign(clip(abs(s) * relative, least, most), s))``. So a flat image keeps its
+    level.
     """
-    return (4 + min(sqrt(taps), 60)) * 2.0**-52, 2.0**-30, 0.5
+
+    relative: float
+    least: float = 2.0**-30
+    most: float = 0.5
+
+    def is_least(self, largest: float) -> bool:
+        """Whether all sums up to this magnitude get `least`, as those of 16-bit data do."""
+        return largest * self.relative <= self.least
+
+
+RATIO_TAPS = 1 << 12
+"""A ratio of two sums gets the slack of a sum this long."""
+
+
+def slack(taps: int) -> Slack:
+    return Slack((4 + min(sqrt(taps), 60)) * 2.0**-52)

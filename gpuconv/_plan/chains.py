@@ -23,8 +23,8 @@ from gpuconv._cuda.runtime.tensor import Tensor
 Fill = Callable[[Any, Any], None]
 """Takes an input and an output of the same shape."""
 
-_FREE_SHARE = 2
-"""A block's arrays may take this fraction of the free memory, inverted: scratch needs room too."""
+_FREE_SHARE = 1 / 2
+"""Of the free memory, for a block's arrays. Scratch needs room too."""
 _MAX_OVERHEAD = 8
 """With its halo, a block may be so many times as large."""
 
@@ -98,7 +98,7 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
         fill(cells, result := gpu.cupy.empty_like(cells, filter.dtype))
         gpu.download(result[slices(relative(kept, held))], out[slices(kept)])
 
-    limit = gpu.free_bytes() // _FREE_SHARE
+    limit = int(gpu.free_bytes() * _FREE_SHARE)
     while True:
         block = cube_shape(x.shape, nbytes, limit, 0)
         if nbytes(block) > min(limit, _MAX_OVERHEAD * prod(block) * (x.itemsize + out.itemsize)):

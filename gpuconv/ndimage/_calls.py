@@ -9,8 +9,7 @@ import numpy as np
 from gpuconv._api.arguments import one_of
 from gpuconv._api.arrays import hand_back
 from gpuconv._core import caches
-from gpuconv._core.chain.evaluate import Misfit
-from gpuconv._core.dtypes import DType, native, real_dtype, sum_dtype
+from gpuconv._core.dtypes import DoesNotFit, DType, native, real_dtype, sum_dtype
 from gpuconv._core.passes import Filter
 from gpuconv._core.problem import Precision
 from gpuconv._filters.devices import as_array, device_of, on_gpu, on_host
@@ -80,7 +79,7 @@ def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
         step = _steps[key] = _devices.prepare(job, x)
     try:
         step(x, out, fresh)
-    except Misfit as error:
+    except DoesNotFit as error:
         raise _arguments.with_cure(error) from None
     if where is not None:
         hand_back(input, output)

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpuconv._api.convolution import conv
 from gpuconv._core.chain.arithmetic import TypedFilter, TypedPass
-from gpuconv._core.chain.evaluate import check_range, evaluate
+from gpuconv._core.chain.evaluate import evaluate
 from gpuconv._core.chain.tape import Tape
-from gpuconv._core.dtypes import DType
+from gpuconv._core.dtypes import DType, check_range
 from gpuconv._core.partition import box
 from gpuconv._core.passes import Pass
 from gpuconv._core.problem import Shape

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._core.dtypes import Array, DType, is_whole, sum_dtype
-from gpuconv._core.passes import Chain, Filter, Footprint, Pass, Run
+from gpuconv._core.passes import Chain, Filter, Footprint, FootprintRun, Pass
 from gpuconv._filters.devices import as_array, on_host
 
 from ._arguments import cells_before, chosen_axes, is_per_axis, padding_mode, per_axis, window_size
@@ -168,7 +168,7 @@ def _footprint(
     return Footprint(op, axis, cells.shape, before, padding_mode(mode), cval, dtype, along[axis])
 
 
-def _runs(cells: Array, heights: Array, axis: int) -> tuple[Run, ...]:
+def _runs(cells: Array, heights: Array, axis: int) -> tuple[FootprintRun, ...]:
     """Stretches of one height along an axis."""
     cells, heights = np.moveaxis(cells, axis, -1), np.moveaxis(heights, axis, -1)
     joined = cells[..., 1:] & cells[..., :-1] & (heights[..., 1:] == heights[..., :-1])
@@ -179,4 +179,4 @@ def _runs(cells: Array, heights: Array, axis: int) -> tuple[Run, ...]:
     lengths = ends.nonzero()[-1] - along + 1
     across.insert(axis, along)
     firsts = map(tuple, np.transpose(across).tolist())
-    return tuple(map(Run, firsts, lengths.tolist(), (heights[starts] + 0.0).tolist()))
+    return tuple(map(FootprintRun, firsts, lengths.tolist(), (heights[starts] + 0.0).tolist()))

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuconv._core.chain.evaluate import Misfit, check_range
-from gpuconv._core.dtypes import DType
+from gpuconv._core.dtypes import DoesNotFit, DType, check_range
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import Filter, Halo, halos
 from gpuconv._core.problem import Pairs, Shape
@@ -66,6 +65,6 @@ def cropped(
     wide = function(*call.args, **call.kwargs)[keep]
     try:
         check_range(int(wide.min()), int(wide.max()), dtype)
-    except Misfit as error:
+    except DoesNotFit as error:
         raise with_cure(error) from None
     return wide.astype(dtype)

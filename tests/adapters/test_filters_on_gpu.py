@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import gpuconv
 from gpuconv import ndimage
 from gpuconv._core.chain.arithmetic import cells_of, typed_filter
-from gpuconv._core.chain.evaluate import Misfit
+from gpuconv._core.dtypes import DoesNotFit
 from gpuconv.ndimage import _cupy
 from gpuconv.ndimage._probe import described
 from tests.api.test_real_machines import Foreign
@@ -55,7 +55,7 @@ def test_a_pass_at_a_time_gives_the_reproducible_bits(place):
         try:
             expected = function(x, **options)
         except OverflowError:
-            with pytest.raises(Misfit):
+            with pytest.raises(DoesNotFit):
                 _cupy.run(typed, cells, cells)
             expected = x
         else:

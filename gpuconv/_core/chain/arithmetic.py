@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..dtypes import FLOAT32, FLOAT64, DType, is_whole, limits, sum_dtype
+from ..dtypes import FLOAT32, FLOAT64, DType, is_whole, limits, native, sum_dtype
+from ..geometry import round_up
 from ..passes import Chain, Filter, Footprint, Halo, Pass, halos
 
 PYTHON_INT = np.dtype(object)
 """For whole numbers that no other dtype holds. Only NumPy has it."""
 
 _DYADIC = 256
+"""Weights are *dyadic* if they are whole multiples of one over this."""
 _INTEGERS = tuple(map(np.dtype, ("u1", "i1", "u2", "i2", "i4", "u4", "i8", "u8")))
 
 
@@ -30,6 +32,11 @@ class Cells(NamedTuple):
     @property
     def whole(self) -> bool:
         return self.high < inf
+
+    @property
+    def largest(self) -> float:
+        """The greatest magnitude."""
+        return max(-self.low, self.high)
 
 
 class TypedPass(NamedTuple):
@@ -111,10 +118,10 @@ def must_measure(filter: Filter, dtype: DType) -> bool:
 
 
 def measured(x: Any) -> Cells:
-    """The range of an array of integers, widened so that similar arrays share their plans."""
+    """The range of an array of integers, widened so that similar arrays share their programs."""
     least, most = int(x.min()), int(x.max())
-    bound = (1 << -(-max(-least, most, 1).bit_length() // 4) * 4) - 1
-    dtype = x.dtype.newbyteorder("=")
+    bits = round_up(max(-least, most, 1).bit_length(), 4)
+    bound, dtype = (1 << bits) - 1, native(x.dtype)
     low, high = limits(dtype)
     return Cells(dtype, max(low, -bound) if least < 0 else 0, min(high, bound))
 
@@ -138,6 +145,8 @@ def typed_filter(filter: Filter, source: Cells) -> TypedFilter:
 
 
 def _values_and_validity(filter: Filter, source: Cells) -> tuple[Branch, ...]:
+    """The two branches whose ratio omits NaN."""
+
     def unrounded(fill: float) -> tuple[TypedPass, ...]:
         windows = [window._replace(cval=fill, dtype=FLOAT64) for window in chain]
         return _branch(filter._replace(sums=FLOAT64), (*windows,), Cells(FLOAT64)).passes
@@ -165,6 +174,7 @@ def _branch(filter: Filter, chain: Chain, source: Cells) -> Branch:
 
 
 def _typed_sum(window: Pass, source: Cells, sums: DType) -> TypedPass:
+    """A sum or a mean, in the narrowest dtype that is exact, or else in `sums` or float64."""
     weights: Sequence[float] = window.weights or (window.taps,)  # A mean adds before it divides.
     low, high = _with_cval(source, window)
     bounded = source.whole and isfinite(window.cval)
@@ -179,7 +189,7 @@ def _typed_sum(window: Pass, source: Cells, sums: DType) -> TypedPass:
 
     result = Cells(FLOAT64)
     if bounded and window.op == "sum":
-        up, down = (sum(w for w in weights if w * sign > 0) for sign in (1, -1))
+        up, down = sum(w for w in weights if w > 0), sum(w for w in weights if w < 0)
         error = 0 if exact else largest * 2**-40
         ends = up * low + down * high - error, up * high + down * low + error
         result = _whole(*ends, window.dtype)
@@ -187,8 +197,10 @@ def _typed_sum(window: Pass, source: Cells, sums: DType) -> TypedPass:
         result = _whole(low, high, window.dtype)
     if exact:
         # With a bit to spare, a quotient that is not whole is not rounded to a whole number.
-        dtype = FLOAT32 if largest < 2**23 else FLOAT64 if largest < 2**52 else PYTHON_INT
-        divides = window.op == "mean" and dtype != PYTHON_INT
+        if largest >= 2**52:
+            return TypedPass(window, PYTHON_INT, source, result, "none")
+        dtype = FLOAT32 if largest < 2**23 else FLOAT64
+        divides = window.op == "mean"
         return TypedPass(window, dtype, source, result, "truncate" if divides else "none")
     if bounded and is_dyadic(window) and window.cval % 1 == 0 and largest * _DYADIC < 2**24:
         return TypedPass(window, FLOAT32, source, result, "truncate")
@@ -214,6 +226,7 @@ def _typed_extreme(window: Pass | Footprint, source: Cells, omit_nan: bool) -> T
 
 
 def _into_floats(window: Pass | Footprint, dtype: DType, source: Cells) -> TypedPass:
+    """A pass that is computed in `dtype` and has a float result."""
     if dtype.itemsize <= window.dtype.itemsize:
         return TypedPass(window, dtype, source, Cells(dtype), "none")
     return TypedPass(window, dtype, source, Cells(window.dtype), "narrow")
@@ -232,6 +245,7 @@ def _whole_cval(window: Pass | Footprint, source: Cells, omit_nan: bool) -> floa
 
 
 def _total(terms: Sequence[Cells], filter: Filter) -> Cells:
+    """What holds the signed sum of the branches' results, and every step on the way to it."""
     if len(terms) == 1:
         return terms[0]
     if not all(term.whole for term in terms):
@@ -263,7 +277,7 @@ def _all_whole(values: Sequence[float]) -> bool:
 
 
 def _whole(low: float, high: float, preferred: DType) -> Cells:
-    """The whole numbers that this range is truncated to."""
+    """The whole numbers that this range is truncated to, in `preferred` or the narrowest dtype."""
     if not (isfinite(low) and isfinite(high)):
         return Cells(FLOAT64)
     low, high = trunc(low), trunc(high)

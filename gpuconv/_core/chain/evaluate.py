@@ -3,9 +3,9 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from ..dtypes import DType, is_whole, limits
+from ..dtypes import DType, is_whole
 from ..partition import Block, box, slices
-from ..passes import Pass, slack
+from ..passes import RATIO_TAPS, Pass, slack
 from ..problem import Shape
 from .arithmetic import Cells, TypedFilter, TypedPass
 from .borders import fill, filling
@@ -14,11 +14,7 @@ from .tape import Tape
 from .windows import slide
 
 
-class Misfit(OverflowError):
-    """An integer result is beyond its dtype."""
-
-
-class Result(NamedTuple):
+class FlatBox(NamedTuple):
     """A box of cells in a flat buffer."""
 
     buffer: Any
@@ -26,7 +22,7 @@ class Result(NamedTuple):
     steps: Shape
 
 
-def evaluate(tape: Tape, filter: TypedFilter, block: Block, shape: Shape) -> Result:
+def evaluate(tape: Tape, filter: TypedFilter, block: Block, shape: Shape) -> FlatBox:
     """The block's cells, ready to be cast to the filter's dtype. They are dense if `checked`."""
     if len(filter.branches) == 1 and filter.combine == "sum":
         result = _branch(tape, filter, 0, block, shape, filter.dtype)
@@ -48,26 +44,18 @@ def evaluate(tape: Tape, filter: TypedFilter, block: Block, shape: Shape) -> Res
     if filter.combine == "magnitude":
         tape.apply("sqrt", total, out=total)
     if filter.combine == "ratio" and is_whole(filter.dtype):
-        _add_slack(tape, total, taps=1 << 12, cells=filter.combined)
+        _add_slack(tape, total, RATIO_TAPS, filter.combined)
     if filter.dtype.kind == "b" and not filter.combined.whole:
         tape.apply("trunc", total, out=total)
     return term._replace(buffer=total)
 
 
-def check_range(least: float, most: float, dtype: DType) -> None:
-    """Raise unless these extremes of a result, which may be NaN, are truncated into `dtype`."""
-    low, high = limits(dtype)
-    if not low - 1 < least <= most < high + 1:
-        culprit = most if low - 1 < least else least
-        raise Misfit(f"the result reaches {float(culprit):g}, which does not fit {dtype}")
-
-
-def _dense(tape: Tape, cells: Result, dtype: DType) -> Result:
+def _dense(tape: Tape, cells: FlatBox, dtype: DType) -> FlatBox:
     """These cells with no gaps between them, in `dtype`."""
     size = prod(cells.shape)
     if cells.buffer.dtype == dtype and len(cells.buffer) == size:
         return cells._replace(steps=tape.steps(cells.shape))
-    dense = Result(tape.spare(size, dtype, cells.buffer), cells.shape, tape.steps(cells.shape))
+    dense = FlatBox(tape.spare(size, dtype, cells.buffer), cells.shape, tape.steps(cells.shape))
     tape.copy(tape.view(*dense), tape.view(*cells))
     return dense
 
@@ -81,17 +69,17 @@ def _cast(tape: Tape, buffer: Any, dtype: DType) -> Any:
 
 def _branch(
     tape: Tape, filter: TypedFilter, number: int, block: Block, shape: Shape, next_dtype: DType
-) -> Result:
+) -> FlatBox:
     """A branch's result, as it will be once it is cast to `next_dtype`."""
     branch = filter.branches[number]
     if not branch.passes:
         extents = tuple(map(len, block))
         dtype = next_dtype if len(filter.branches) > 1 else branch.source.dtype
-        cells = Result(tape.spare(prod(extents), dtype), extents, tape.steps(extents))
+        cells = FlatBox(tape.spare(prod(extents), dtype), extents, tape.steps(extents))
         tape.load(tape.view(*cells), number, slices(block))
         return cells
 
-    source: Result | None = None
+    source: FlatBox | None = None
     held = box(shape)
     for stage in stages(branch, block, shape, tape.order):
         cells = _padded_copy(tape, filter, number, stage, source, held, shape)
@@ -109,14 +97,14 @@ def _padded_copy(
     filter: TypedFilter,
     number: int,
     stage: Stage,
-    source: Result | None,
+    source: FlatBox | None,
     held: Block,
     shape: Shape,
-) -> Result:
+) -> FlatBox:
     """The cells that a stage reads, from the stage before or else from the input."""
     branch, extents = filter.branches[number], tuple(map(len, stage.positions))
     buffer = tape.spare(prod(extents), stage.passes[0].dtype, source and source.buffer)
-    copy = Result(buffer, extents, tape.steps(extents))
+    copy = FlatBox(buffer, extents, tape.steps(extents))
     by_axis = modes(branch)
     along = enumerate(zip(stage.positions, held, shape, strict=True))
     fillings = [filling(*sizes, by_axis.get(axis, "zeros")) for axis, sizes in along]
@@ -139,11 +127,11 @@ def _padded_copy(
 
 
 def _blank(cval: float, reads: str) -> float:
-    """What becomes `cval` once the cells are turned into their validity."""
+    """The value to pad with. Validity is found after padding, so a validity of 0 starts as NaN."""
     return float("nan") if reads == "validity" and not cval else cval
 
 
-def _pass(tape: Tape, cells: Result, step: TypedPass, filter: TypedFilter) -> tuple[Result, bool]:
+def _pass(tape: Tape, cells: FlatBox, step: TypedPass, filter: TypedFilter) -> tuple[FlatBox, bool]:
     """A pass's result before its rounding, and whether that has its slack already."""
     window, extents = step.window, list(cells.shape)
     for axis, sides in window.padding.items():
@@ -152,14 +140,14 @@ def _pass(tape: Tape, cells: Result, step: TypedPass, filter: TypedFilter) -> tu
     if not is_product(step) or filter.reproducible:
         buffer = _cast(tape, cells.buffer, step.dtype)
         buffer = slide(tape, buffer, step, cells.steps, filter.omit_nan, filter.reproducible)
-        return Result(buffer, shape, cells.steps), False
+        return FlatBox(buffer, shape, cells.steps), False
 
     cells = _dense(tape, cells, step.dtype)
     out = tape.spare(prod(shape), step.dtype, cells.buffer)
     inner = cells.steps[window.axis]
     lines = cells.buffer.reshape(-1, cells.shape[window.axis], inner)
     has_slack = tape.correlate(lines, step, out.reshape(-1, shape[window.axis], inner))
-    return Result(out, shape, tape.steps(shape)), has_slack
+    return FlatBox(out, shape, tape.steps(shape)), has_slack
 
 
 def _rounded(
@@ -182,8 +170,8 @@ def _rounded(
 def _add_slack(tape: Tape, sums: Any, taps: int, cells: Cells) -> None:
     relative, least, most = slack(taps)
     allowance = tape.spare(len(sums), sums.dtype, sums)
-    if max(-cells.low, cells.high) * relative <= least:
-        tape.apply("clip", sums, -least, least, out=allowance)  # Sooner than `copysign`.
+    if slack(taps).is_least(cells.largest):
+        tape.apply("clip", sums, -least, least, out=allowance)  # Quicker than `copysign`.
     else:
         tape.apply("absolute", sums, out=allowance)
         tape.apply("multiply", allowance, relative, out=allowance)

@@ -19,8 +19,9 @@ class Stage(NamedTuple):
 
     passes: tuple[TypedPass, ...]
     positions: Block
-    """Of the copy."""
+    """Those that the copy holds."""
     results: Block
+    """The cells that the last pass gives."""
 
 
 def is_product(step: TypedPass) -> bool:
@@ -36,7 +37,8 @@ def operations(step: TypedPass) -> float:
     window = step.window
     rounding = {"none": 0, "narrow": 1.5, "truncate": 1, "slack": 1}[step.rounding]
     if isinstance(window, Footprint):
-        return rounding + len(window.runs) + len({run[1:] for run in window.runs})
+        kinds = {(run.length, run.height) for run in window.runs}
+        return rounding + len(window.runs) + len(kinds)
     if is_product(step):
         return rounding + 4 + window.taps / 3
     return rounding + log2(window.taps) + 1 + 2 * (window.op == "mean")
@@ -47,7 +49,7 @@ def modes(branch: Branch) -> dict[int, PaddingMode]:
 
 
 def stages(branch: Branch, block: Block, shape: Shape, order: Shape) -> list[Stage]:
-    """Found from the last pass to the first, since each must supply the cells of the next."""
+    """A branch's stages for one block. They are found last first, as each supplies the next."""
     found: list[Stage] = []
     by_axis = modes(branch)
     for step in reversed(branch.passes):
@@ -59,8 +61,8 @@ def stages(branch: Branch, block: Block, shape: Shape, order: Shape) -> list[Sta
         needed = tuple(_needed(at, size, by_axis.get(axis, "zeros")) for axis, (at, size) in along)
         apart = Stage((step,), _padded(needed, step), needed)
         joint = Stage((step, *later.passes), _padded(later.positions, step), later.results)
-        copying = _COPY_CELLS + work(apart, order) + work(later, order)
-        if _may_share(step, later) and work(joint, order) <= copying:
+        work_apart = _COPY_CELLS + work(apart, order) + work(later, order)
+        if _may_share(step, later) and work(joint, order) <= work_apart:
             found[-1] = joint
         else:
             found.append(apart)
@@ -112,6 +114,5 @@ def _may_share(step: TypedPass, later: Stage) -> bool:
     cvals = {each.window.cval for each in passes if each.window.mode == "zeros"}
     unchanged = window.op in ("max", "min") and step.rounding == "none"
     same_dtype = step.dtype == later.passes[0].dtype
-    return isinstance(window, Pass) and (
-        cvals == {0} or (len(cvals) == 1 and unchanged and same_dtype)
-    )
+    keeps_cval = cvals == {0} or (len(cvals) == 1 and unchanged and same_dtype)
+    return isinstance(window, Pass) and keeps_cval

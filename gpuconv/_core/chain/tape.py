@@ -39,7 +39,7 @@ class Tape(ABC):
 
     @abstractmethod
     def zero_nans(self, buffer: Any) -> None:
-        pass
+        """Replace each NaN by 0."""
 
     @abstractmethod
     def correlate(self, source: Any, step: TypedPass, out: Any) -> bool:
@@ -49,7 +49,7 @@ class Tape(ABC):
         """
 
     def steps(self, shape: Shape) -> Shape:
-        """Those of a dense array."""
+        """How far apart, in cells, neighbours along each axis lie in a dense array."""
         steps, step = [0] * len(shape), 1
         for axis in reversed(self.order):
             steps[axis] = step

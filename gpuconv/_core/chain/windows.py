@@ -39,7 +39,7 @@ class _Reduction:
 def slide(
     tape: Tape, cells: Any, step: TypedPass, steps: Shape, omit_nan: bool, reproducible: bool
 ) -> Any:
-    """Run a pass, but for its rounding. It may overwrite `cells`."""
+    """A pass's result before its rounding. It may overwrite `cells`."""
     window = step.window
     if window.op in ("max", "min"):
         ufunc = f"f{window.op}" if omit_nan else f"{window.op}imum"
@@ -64,6 +64,7 @@ def slide(
 
 
 def _doubled(tape: Tape, ufunc: str, cells: Any, shift: int, *live: Any) -> Any:
+    """Each cell combined with the one that is `shift` further on."""
     out = tape.spare(len(cells) - shift, cells.dtype, cells, *live)
     tape.apply(ufunc, cells[: len(out)], cells[shift:], out=out)
     return out
@@ -84,17 +85,19 @@ def _box(tape: Tape, cells: Any, apart: int, taps: int) -> Any:
     """Sums over `taps`, from those over the powers of two that add up to it."""
     sums = _Reduction(tape, "add", len(cells) - (taps - 1) * apart)
     for bit in range(taps.bit_length()):
-        if bit:
-            cells = _doubled(tape, "add", cells, apart << bit - 1, sums.total)
-        if taps >> bit & 1:
-            sums.add(cells, taps % (1 << bit) * apart)
+        width = 1 << bit
+        if width > 1:
+            cells = _doubled(tape, "add", cells, width // 2 * apart, sums.total)
+        if taps & width:
+            covered = taps % width  # By the narrower sums.
+            sums.add(cells, covered * apart)
     return sums.total
 
 
 def _weighted(
     tape: Tape, cells: Any, apart: int, weights: Sequence[float], step: TypedPass, from_zero: bool
 ) -> Any:
-    """Tap by tap, in order."""
+    """A weighted sum, tap by tap. With `from_zero` it starts at +0 and keeps the taps' order."""
     length = len(cells) - (len(weights) - 1) * apart
     total = tape.spare(length, cells.dtype, cells)
     product = tape.spare(length, cells.dtype, cells, total)
@@ -103,7 +106,7 @@ def _weighted(
     if step.source.whole and step.result.whole:
         terms = [(weight, term) for weight, term in terms if weight] or terms
     if not from_zero:
-        terms.sort(key=lambda term: term[0] != 1)
+        terms.sort(key=lambda term: term[0] != 1)  # A first weight of 1 needs no operation.
     for weight, term in terms:
         if weight == -1 and so_far is not None:
             tape.apply("subtract", so_far, term, out=total)

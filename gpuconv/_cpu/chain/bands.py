@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
+from gpuconv._core.geometry import ceil_div, round_up
 
 Product = tuple[Array, Array, Array]
 """The two operands of a product, and its output."""
@@ -19,31 +20,37 @@ _PANEL_BYTES = 1 << 13
 
 
 def products(source: Array, weights: tuple[float, ...], out: Array) -> list[Product]:
-    """Those that slide `weights` along the middle one of three dense axes."""
+    """The products that slide `weights` along the middle one of three dense axes."""
     lines, size, inner = out.shape
     taps = len(weights)
     # The zeros of the band are wasted work, and a small matrix is a slow one (measured on Zen 5).
     width = 16 if taps > 40 or (inner == 1 and out.itemsize == 4) else 8
-    if inner == 1 and lines < _FEW_LINES and size > 4 * (taps + width):
-        piece = -(-(taps + width) // width) * width
-        whole = size // piece * piece
-        pieces = _tiles(source[..., 0], size // piece, piece, piece + taps - 1)
-        found = _along_rows(
-            pieces, weights, _tiles(out[..., 0], size // piece, piece, piece), width
-        )
-        if whole < size:
-            found += _along_rows(source[:, whole:, 0], weights, out[:, whole:, 0], width)
-        return found
-    if inner == 1:
-        return _along_rows(source[..., 0], weights, out[..., 0], width)
+    if inner > 1:
+        return _down_columns(source, weights, out, width)
+    source, out = source[..., 0], out[..., 0]
+    if lines >= _FEW_LINES or size <= 4 * (taps + width):
+        return _along_rows(source, weights, out, width)
 
+    piece = round_up(taps + width, width)
+    count, rest = divmod(size, piece)
+    pieces = _tiles(source, count, piece, piece + taps - 1)
+    found = _along_rows(pieces, weights, _tiles(out, count, piece, piece), width)
+    if rest:
+        found += _along_rows(source[:, size - rest :], weights, out[:, size - rest :], width)
+    return found
+
+
+def _down_columns(
+    source: Array, weights: tuple[float, ...], out: Array, width: int
+) -> list[Product]:
+    _, size, inner = out.shape
+    panels = ceil_div(inner * out.itemsize, _PANEL_BYTES)
+    panel = round_up(ceil_div(inner, panels), 16)
     found = []
     for start, count, outputs in _runs_of_tiles(size, width):
         band = _band(weights, outputs, out.dtype)
-        cells = _tiles(source.swapaxes(1, 2)[..., start:], count, outputs, outputs + taps - 1)
+        cells = _tiles(source.swapaxes(1, 2)[..., start:], count, outputs, band.shape[1])
         sums = _tiles(out.swapaxes(1, 2)[..., start:], count, outputs, outputs)
-        panels = -(-inner * out.itemsize // _PANEL_BYTES)
-        panel = -(-inner // (16 * panels)) * 16
         for at in range(0, inner, panel):
             right, result = (a[:, at : at + panel].transpose(0, 2, 3, 1) for a in (cells, sums))
             found.append((band, right, result))
@@ -65,11 +72,9 @@ def _runs_of_tiles(size: int, width: int) -> list[tuple[int, int, int]]:
     count, rest = divmod(size, width)
     if count < 2:
         return [(0, 1, size)]
-    return (
-        [(0, count - 1, width), ((count - 1) * width, 1, width + rest)]
-        if rest
-        else [(0, count, width)]
-    )
+    if not rest:
+        return [(0, count, width)]
+    return [(0, count - 1, width), ((count - 1) * width, 1, width + rest)]
 
 
 def _tiles(cells: Array, count: int, apart: int, width: int) -> Array:
@@ -129,12 +134,13 @@ class GuardedProducts:
             self._matmul(left, right, out)
 
     def _around_holes(self) -> None:
-        """Multiply the other cells, and then let each hole fill its windows."""
+        """Multiply with zeros for NaN and Inf, and then add each of those to its own windows."""
         source, out, taps = self._source, self._out, len(self._weights)
         values = (np.nan, np.inf, -np.inf) if min(self._weights) > 0 else (np.nan,)
         holes = []
         for value in values:
-            if (found := source == value if value == value else np.isnan(source)).any():
+            found = np.isnan(source) if np.isnan(value) else source == value
+            if found.any():
                 np.copyto(source, 0, where=found)
                 holes.append((value, _windows_with_any(found, taps)))
         if largest(self._cells) * self._gain < np.finfo(out.dtype).max:

@@ -1,4 +1,4 @@
-"""A block's operations, recorded once on views of a thread's scratch and replayed on its like."""
+"""A block's operations: recorded on views of a thread's scratch, then replayed for its like."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,9 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._core import caches
 from gpuconv._core.chain.arithmetic import PYTHON_INT, TypedFilter, TypedPass
-from gpuconv._core.chain.evaluate import check_range, evaluate
+from gpuconv._core.chain.evaluate import evaluate
 from gpuconv._core.chain.tape import Tape
-from gpuconv._core.dtypes import FLOAT64, Array, DType
+from gpuconv._core.dtypes import FLOAT64, Array, DType, check_range
 from gpuconv._core.partition import Block
 from gpuconv._core.passes import Pass, slack
 from gpuconv._core.problem import Shape
@@ -27,11 +27,12 @@ _CALLS_PER_CHECKPOINT = 256
 _OWN_SCRATCH_BYTES = 80 << 10
 """A program that needs no more keeps it, since borrowing would be a sixth of its time."""
 _divide_whole = np.frompyfunc(lambda a, b: a // b if a >= 0 else -(-a // b), 2, 1)
+"""Divides Python's integers, and truncates."""
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Load = tuple[Array, int, tuple[slice, ...]]
-Call = Callable[[], Any]
+Operation = Callable[[], Any]
 
 
 class Recording(Tape):
@@ -43,18 +44,20 @@ class Recording(Tape):
         super().__init__(order)
         self._scratch, self._slot_bytes, self._matmul = scratch, slot_bytes, matmul
         self._slots: list[Array] = []
-        self._parts: list[tuple[list[Load], list[Call]]] = [([], [])]
+        self._parts: list[tuple[list[Load], list[Operation]]] = [([], [])]
+        """Loads, which depend on the input, each time followed by operations, which do not."""
         self._peak: bands.Peak | None = None
+        """Set while the latest result came from guarded products."""
 
     def replay(self, sources: Sequence[Array]) -> None:
-        """Takes the input of each branch."""
+        """Run what was recorded, on the input of each branch."""
         for loads, calls in self._parts:
             for target, branch, index in loads:
                 target[...] = sources[branch][index]
             for call in calls:
                 call()
 
-    def _record(self, call: Call) -> None:
+    def _record(self, call: Operation) -> None:
         calls = self._parts[-1][1]
         calls.append(call)
         if len(calls) % _CALLS_PER_CHECKPOINT == 0:
@@ -94,7 +97,8 @@ class Recording(Tape):
     def apply(self, ufunc: str, *operands: Any, out: Array) -> None:
         exact = ufunc == "divide" and out.dtype == PYTHON_INT
         arrays = [a if isinstance(a, np.ndarray) else _scalar(a, out.dtype) for a in operands]
-        function = _divide_whole if exact else getattr(np.ndarray if ufunc == "clip" else np, ufunc)
+        namespace = np.ndarray if ufunc == "clip" else np  # `np.clip` only adds overhead.
+        function = _divide_whole if exact else getattr(namespace, ufunc)
         self._record(partial(function, *arrays, out=out))
         if ufunc != "trunc":
             self._peak = None
@@ -128,7 +132,7 @@ class Recording(Tape):
         return scaled
 
 
-class Program:
+class BlockProgram:
     """All that is done for one block of a filter."""
 
     def __init__(
@@ -165,8 +169,10 @@ class Runnable(Protocol[P, R]):
     def run(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
-def briefly(bind: Callable[[Scratch], Runnable[P, R]], scratch_bytes: int) -> Callable[P, R]:
-    """Run a program on the calling thread, with as little ado as can be."""
+def on_calling_thread(
+    bind: Callable[[Scratch], Runnable[P, R]], scratch_bytes: int
+) -> Callable[P, R]:
+    """What runs a program without the thread pool, for calls too short to repay that."""
     idle: list[Runnable[P, R]] = []
 
     @np.errstate(all="ignore")
@@ -191,11 +197,11 @@ def briefly(bind: Callable[[Scratch], Runnable[P, R]], scratch_bytes: int) -> Ca
 
 
 def _never_cancels(step: TypedPass, window: Pass) -> bool:
-    """Also that no weight is so small that a cell's whole share lies within the slack."""
+    """Whether no product is negative, and no weight so small that its product is mere slack."""
     unsigned = step.source.low >= 0 and window.cval >= 0
     return unsigned and step.result.high < 2**32 and min(window.weights) > 2**-24
 
 
 def _scalar(value: float, dtype: DType) -> Array:
-    """As an array, which a ufunc takes sooner than a number."""
+    """A number as a 0-d array, which a ufunc takes with less overhead."""
     return np.array(int(value) if dtype.kind in "iuO" else value, dtype)

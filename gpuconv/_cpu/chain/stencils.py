@@ -19,7 +19,7 @@ from gpuconv._core.problem import Pairs, Shape
 
 from ..runtime.scratch import Scratch
 from .bands import largest
-from .program import Recording, briefly
+from .program import Recording, on_calling_thread
 
 _MAX_PRODUCTS = 1_500_000
 """With more, the general path is as quick (measured on two Zen 5 cores)."""
@@ -27,6 +27,7 @@ _CACHED_PRODUCTS = 50_000
 
 
 def suits(shape: Shape, taps: Shape) -> bool:
+    """Whether the work is small, and not mostly on padding."""
     padded = prod(size + reach - 1 for size, reach in zip(shape, taps, strict=True))
     return bool(shape) and 0 < padded <= 4 * prod(shape) and padded * prod(taps) <= _MAX_PRODUCTS
 
@@ -35,18 +36,20 @@ def suits(shape: Shape, taps: Shape) -> bool:
 def prepare(
     shape: Shape, padding: Pairs, mode: PaddingMode, cval: float, dtype: DType
 ) -> Callable[[Array, Array, Array], bool]:
-    """What takes real `x`, flat weights and `out`, sums in float64, and says if it wrote `out`.
+    """A function of real `x`, flat weights and `out`, which sums in float64.
 
-    It does not if a cell is not finite, or if `dtype` is whole and a sum does not fit it or a cell
-    is beyond 32 bits.
+    It returns False, and leaves `out` alone, if a cell is not finite; or if `dtype` is whole, and a
+    sum does not fit it or a cell is beyond 32 bits.
     """
     taps = [sum(sides) + 1 for sides in padding]
     padded = prod(size + sum(sides) for size, sides in zip(shape, padding, strict=True))
     bind = partial(_Stencil, shape, padding, mode, cval, dtype)
-    return briefly(bind, (prod(taps) + 2) * padded * FLOAT64.itemsize)
+    return on_calling_thread(bind, (prod(taps) + 2) * padded * FLOAT64.itemsize)
 
 
 class _Stencil:
+    """As in `windows`, sums run through a flat padded copy, gaps between rows included."""
+
     def __init__(
         self,
         shape: Shape,
@@ -81,10 +84,10 @@ class _Stencil:
         self._result = tape.view(sums, shape, steps)
         self._limits = limits(dtype) if dtype.kind in "iu" else (-inf, inf)
         self._whole, self._bool = is_whole(dtype), dtype.kind == "b"
-        self._dense = padded[: prod(shape)]
+        self._dense = padded[: prod(shape)]  # The copy's memory is free once the sums are done.
         self._dense_result = self._dense.reshape(shape)
-        self._relative, self._least, self._most = slack(prod(taps))
-        self._slack = np.array(self._least)
+        self._slack = slack(prod(taps))
+        self._least_slack = np.array(self._slack.least)
 
     def run(self, x: Array, weights: Array, out: Array) -> bool:
         self._replay((x,))
@@ -104,9 +107,9 @@ class _Stencil:
         least, most = dense.item(dense.argmin()), dense.item(dense.argmax())
         if not low - 0.5 < least <= most < high + 0.5:
             return False
-        allowance = self._slack
-        if max(-least, most) * self._relative > self._least:
-            allowance = np.clip(abs(dense) * self._relative, self._least, self._most)
+        allowance = self._least_slack
+        if not self._slack.is_least(max(-least, most)):
+            allowance = np.clip(abs(dense) * self._slack.relative, allowance, self._slack.most)
         dense += allowance if least >= 0 else np.copysign(allowance, dense)
         if self._bool:
             np.trunc(dense, out=dense)

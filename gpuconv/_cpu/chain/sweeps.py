@@ -18,7 +18,7 @@ from gpuconv._core.problem import Shape
 from ..runtime import blas
 from ..runtime.scratch import Scratch
 from ..runtime.threads import Grid, run_blocks, worthwhile
-from .program import Program, briefly
+from .program import BlockProgram, on_calling_thread
 
 # Measured on Zen 5, with 1 MiB of level-2 cache a core.
 _SECONDS_PER_BYTE = 0.014e-9
@@ -110,7 +110,6 @@ def one_sweep(
         if not halves:
             break
         options = [cost(half) for half in halves]
-        # The least extra time for the bytes that it saves.
         tried.append(min(options, key=lambda each: _exchange_rate(tried[-1], each)))
     fitting = [each for each in tried if each.slot_bytes <= _MAX_SLOT_BYTES]
     if not fitting and in_place:
@@ -118,7 +117,7 @@ def one_sweep(
     if not fitting:  # The window alone is too large. Blocks smaller than it would save nothing.
         fitting = [each for each in tried if each.slot_bytes <= 3 * tried[-1].slot_bytes]
     if len(fitting) > 1 and fitting[0] is tried[0] and worthwhile(tried[0].seconds / 2) > 1:
-        fitting = fitting[1:]
+        fitting = fitting[1:]  # One block would leave the other cores idle.
     best = min(fitting, key=lambda each: each.seconds)
     run = _runner(filter, shape, order, wanted, reach, best)
     count = prod(map(ceil_div, outputs, best.extents))
@@ -132,6 +131,7 @@ def halved(extents: Shape, axis: int) -> Shape:
 
 
 def _exchange_rate(before: _Cost, after: _Cost) -> float:
+    """The extra seconds for each byte of slot that smaller blocks save."""
     saved = before.slot_bytes - after.slot_bytes
     return (after.seconds - before.seconds / _UNCACHED_PENALTY) / saved if saved > 0 else inf
 
@@ -139,7 +139,7 @@ def _exchange_rate(before: _Cost, after: _Cost) -> float:
 class _Binding(NamedTuple):
     """How one block meets its program."""
 
-    bind: Callable[[Scratch], Program]
+    bind: Callable[[Scratch], BlockProgram]
     shift: tuple[slice, ...]
     """Moves the inputs, so that the block lies where the program expects it."""
     target: tuple[slice, ...]
@@ -151,12 +151,12 @@ def _runner(
 ) -> Callable[[Sequence[Array], Array], None]:
     outputs = tuple(map(len, wanted))
     if cost.extents == outputs and cost.seconds < _BRIEF_SECONDS:
-        whole = partial(Program, filter, wanted, shape, order, cost.slot_bytes, np.matmul)
-        return briefly(whole, _MAX_SLOTS * cost.slot_bytes)
+        whole = partial(BlockProgram, filter, wanted, shape, order, cost.slot_bytes, np.matmul)
+        return on_calling_thread(whole, _MAX_SLOTS * cost.slot_bytes)
 
     @cache
-    def binder(block: Block) -> Callable[[Scratch], Program]:
-        return partial(Program, filter, block, shape, order, cost.slot_bytes, blas.matmul)
+    def binder(block: Block) -> Callable[[Scratch], BlockProgram]:
+        return partial(BlockProgram, filter, block, shape, order, cost.slot_bytes, blas.matmul)
 
     def binding_for(block: Block) -> _Binding:
         """Blocks that meet no padding along an axis share the program of the first such block."""

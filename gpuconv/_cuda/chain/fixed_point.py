@@ -19,9 +19,9 @@ from gpuconv._cuda.model import Card
 UINT64 = np.dtype(np.uint64)
 
 _SLOW_FLOAT64 = 8
-"""Multiply-adds a clock. One in fixed point takes three of the 64 of 32 bits."""
+"""Multiply-adds a clock. Fixed point does about 21: each takes three of the 64 in 32 bits."""
 _SPARE_BITS = 32
-"""A weight's last place times the largest cell is at most 2 to the minus this, within the slack."""
+"""A weight's last place times the largest cell must be below ``2**-this``, within the slack."""
 _SMALL_DENOMINATOR = 1 << 20
 
 
@@ -49,7 +49,7 @@ def _may_miss_whole_sums(step: TypedPass, dtype: DType) -> bool:
     assert isinstance(step.window, Pass)
     taps, weights = step.window.taps, step.window.weights
     worst_error = taps * _largest(step) / 2 ** fraction_bits(step, dtype)
-    return worst_error > slack(taps)[1] and all(
+    return worst_error > slack(taps).least and all(
         isclose(weight, Fraction(weight).limit_denominator(_SMALL_DENOMINATOR), rel_tol=2**-50)
         for weight in weights
     )
@@ -58,7 +58,7 @@ def _may_miss_whole_sums(step: TypedPass, dtype: DType) -> bool:
 def fraction_bits(step: TypedPass, dtype: DType) -> int:
     """As many as leave room for the largest sum and its slack."""
     assert isinstance(step.window, Pass)
-    bound = sum(map(abs, step.window.weights)) * _largest(step) + slack(step.window.taps)[2]
+    bound = sum(map(abs, step.window.weights)) * _largest(step) + slack(step.window.taps).most
     return 64 - (dtype == INT64) - max(ceil(log2(bound)), 8)
 
 

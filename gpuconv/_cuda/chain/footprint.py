@@ -20,7 +20,7 @@ from .vocabulary import Halo, Piece, Run, listed, rounding
 
 _ROWS = 16
 _PIECE_ROWS = 33
-"""With the strip, a column of 48 registers."""
+"""A piece this tall needs a column of 48 registers, with the rows of the strip."""
 _BASE_REGISTERS = 32
 """An estimate."""
 _TABLE_BYTES = 60 << 10
@@ -126,7 +126,7 @@ def _dense(window: Footprint, axes: Axes) -> tuple[Array, list[int]]:
 
 
 def _runs(heights: Array) -> list[_Run]:
-    """The shortest first."""
+    """The runs along y of a piece's heights, the shortest first."""
     columns = np.pad(heights.T, [(0, 0), (1, 1)], constant_values=np.nan)
     cells = columns[:, 1:-1]
     real = ~np.isnan(cells)

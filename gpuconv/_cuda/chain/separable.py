@@ -41,6 +41,7 @@ class _Work(NamedTuple):
     branches: list[vocabulary.Branch]
     halos: tuple[Halo, Halo, Halo]
     x_turn: int
+    """How many passes come before that along x, or `_X_LAST`."""
     channels: int
     source: DType
     sums: DType
@@ -53,7 +54,7 @@ class _Work(NamedTuple):
 
     @property
     def instructions(self) -> int:
-        """For one operation."""
+        """Instructions for one multiply-add: three in fixed point."""
         return 3 if self.words == 2 and self.sums != FLOAT64 else 1
 
     def tall(self, rows: int) -> int:
@@ -61,7 +62,7 @@ class _Work(NamedTuple):
         return rows + sum(self.halos[1])
 
     def exchanged(self, rows: int) -> int:
-        """Those that go through shared memory."""
+        """The cells of a strip that go through shared memory."""
         if not any(self.halos[2]):
             return 0
         return self.tall(rows) if self.x_turn == _X_FIRST else rows
@@ -128,7 +129,7 @@ def _halo(windows: Sequence[passes.Pass], extent: Extent) -> Halo:
 def _branch(
     branch: Branch, axes: Axes, filter: TypedFilter, fixed: DType | None, numbers: list[float]
 ) -> vocabulary.Branch:
-    """It appends what its passes need to `numbers`."""
+    """A branch as the kernel takes it. Its `cval` and weights are appended to `numbers`."""
 
     def described(step: TypedPass) -> Pass:
         window, first = step.window, len(numbers)
@@ -136,9 +137,8 @@ def _branch(
         rounding = vocabulary.rounding(step)
         if fixed:
             rounding = rounding._replace(fraction=fixed_point.fraction_bits(step, fixed))
-            numbers.extend(
-                [int(window.cval), *fixed_point.scaled(window.weights, rounding.fraction)]
-            )
+            weights = fixed_point.scaled(window.weights, rounding.fraction)
+            numbers.extend([int(window.cval), *weights])
         else:
             numbers.extend([window.cval, *window.weights])
         may_overflow = window.op == "mean" and not (step.source.whole or filter.reproducible)
@@ -154,10 +154,8 @@ def _tilings(card: Card, work: _Work, thin: bool) -> Iterator[Tiling]:
     reach = sum(work.halos[2]) * work.channels
     for rows in (1,) if thin else _ROWS:
         registers, exchanged = _registers(work, rows), work.exchanged(rows)
-        if (
-            registers > _MAX_REGISTERS
-            or _operations(work, rows) * work.instructions > _MAX_UNROLLED
-        ):
+        unrolled = _operations(work, rows) * work.instructions
+        if registers > _MAX_REGISTERS or unrolled > _MAX_UNROLLED:
             continue
         for threads in _THREADS:
             team = exchanged * work.channels or 1

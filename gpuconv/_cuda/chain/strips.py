@@ -52,8 +52,10 @@ class Axes(NamedTuple):
 
 class Tiling(NamedTuple):
     rows: int
+    """Of a thread's strip."""
     threads: int
     useful: int
+    """The threads of a block that store results. The others only load its halo."""
     registers: int
     """An estimate."""
     shared_bytes: int
@@ -98,11 +100,8 @@ def name_axes(filtered: Sequence[int], x: Tensor, out: Tensor) -> Axes:
     extents = _extents(filtered, x, out)
     channel = Extent()
     fastest, following = [*extents, Extent()][:2]
-    if (
-        fastest.axis not in filtered
-        and following.axis in filtered
-        and fastest.size <= _MAX_CHANNELS
-    ):
+    is_colour = fastest.axis not in filtered and fastest.size <= _MAX_CHANNELS
+    if is_colour and following.axis in filtered:
         channel = extents.pop(0)
     along_x, *others = extents
     named = [extent for axis in filtered for extent in others if extent.axis == axis]
@@ -147,7 +146,7 @@ def arithmetic_dtype(step: TypedPass) -> DType:
 
 
 def clocks(card: Card, tiling: Tiling, nbytes: int, *pipes: float) -> float:
-    """For one cell, from the bytes that it moves and a thread's clocks for it in each pipe."""
+    """A multiprocessor's clocks for one cell, from its bytes and a thread's clocks in each pipe."""
     warps = tiling.resident(card) * tiling.threads / 32
     busy = overlapped(*pipes) * tiling.threads / tiling.useful
     rate = card.bandwidth * _MEMORY_EFFICIENCY / card.clock / card.multiprocessors

@@ -7,7 +7,7 @@ from functools import cache
 from gpuconv._core.algorithm import Unsupported, require
 from gpuconv._core.chain.arithmetic import Branch, TypedFilter
 from gpuconv._core.dtypes import DType, is_whole
-from gpuconv._core.passes import Footprint
+from gpuconv._core.passes import RATIO_TAPS, Footprint
 from gpuconv._cuda.model import Card
 from gpuconv._cuda.runtime.device import memory_order
 from gpuconv._cuda.runtime.program import Program
@@ -16,9 +16,6 @@ from gpuconv._cuda.runtime.tensor import Tensor
 from . import footprint, separable, strips
 from .strips import Ending, Sweep
 from .vocabulary import Rounding, with_slack
-
-_RATIO_TAPS = 1 << 12
-"""A ratio of two sums gets the slack of a sum this long, as on the CPU."""
 
 _Route = tuple[tuple[Sweep, DType], ...]
 """The sweeps of one branch, each with the dtype of its result."""
@@ -50,10 +47,10 @@ def record(
 
 
 def _ending(filter: TypedFilter, misfit: Tensor | None) -> Ending:
-    """That of a launch which has all the branches."""
+    """The ending of a launch that has all the branches."""
     rounding = Rounding(truncate=is_whole(filter.dtype) and not filter.combined.whole)
     if rounding.truncate and filter.combine == "ratio":
-        rounding = with_slack(_RATIO_TAPS, filter.combined)
+        rounding = with_slack(RATIO_TAPS, filter.combined)
     alone = len(filter.branches) == 1 and filter.combine == "sum"
     total = None if alone else strips.register_dtype([filter.combined.dtype])
     signs = (1, 1) if filter.combine == "ratio" else filter.signs

@@ -1,4 +1,4 @@
-"""The Python halves of the constants in ``passes.cuh``."""
+"""The structs of ``passes.cuh``, by the same names. Their fields are explained there."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -63,9 +63,9 @@ def listed(kind: str, items: Iterable[Any]) -> str:
 
 def with_slack(taps: int, cells: Cells) -> Rounding:
     """The truncation of sums over so many taps, without the steps that their range makes idle."""
-    relative, least, most = slack(taps)
-    always_least = max(-cells.low, cells.high) * relative <= least
-    return Rounding(False, True, 0.0 if always_least else relative, least, most, cells.low < 0)
+    relative, least, most = allowance = slack(taps)
+    relative = 0.0 if allowance.is_least(cells.largest) else relative
+    return Rounding(False, True, relative, least, most, negative=cells.low < 0)
 
 
 def rounding(step: TypedPass) -> Rounding:
