@@ -1,7 +1,7 @@
-"""Pooling to a given size, and its gradients. `spans` says where the windows are."""
+"""Pooling to a given size, and its gradients. `_core.spans` says where the windows are."""
 
 from collections.abc import Sequence
-from typing import Any, SupportsIndex, Unpack
+from typing import Any, Unpack
 
 from gpuconv._core.call import Call, Planes, Settings, Spec
 from gpuconv._core.dtypes import INT64, mean_dtype, result_dtype
@@ -9,12 +9,10 @@ from gpuconv._core.problem import Kind, Problem, Shape
 from gpuconv._core.spans import adaptive_axis, is_regular
 
 from . import arguments
-from .arguments import Common, flag, integer, shape_of
+from .arguments import Common, OutputSize, flag, integer, shape_of
 from .describe import check_gradient, ordered, pooling_problem
 from .dispatch import Invocation
 from .operations import operations
-
-OutputSize = SupportsIndex | Sequence[SupportsIndex | None] | None
 
 
 def adaptive_problem(

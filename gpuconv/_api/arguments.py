@@ -15,6 +15,7 @@ LIMIT = 2**31
 PerAxis = SupportsIndex | Sequence[SupportsIndex]
 Padding = PaddingName | SupportsIndex | Sequence[SupportsIndex | Sequence[SupportsIndex]]
 PaddingModes = PaddingMode | Sequence[PaddingMode]
+OutputSize = SupportsIndex | Sequence[SupportsIndex | None] | None
 NanPolicy = Literal["propagate", "omit"]
 DeviceName = Literal["auto", "cpu", "cuda"]
 T = TypeVar("T")
@@ -34,6 +35,10 @@ def one_of(name: str, value: T, choices: Sequence[object]) -> T:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}")
     return value
+
+
+def omits_nan(nan_policy: Any) -> bool:
+    return bool(one_of("nan_policy", nan_policy, get_args(NanPolicy)) == "omit")
 
 
 def flag(name: str, value: object) -> bool:
@@ -100,9 +105,8 @@ def pooled_rank(name: str, value: Any, rank: int | None) -> int:
 
 
 def pooling_window(kernel_size: Any, rank: int | None) -> Shape:
-    return per_axis(
-        "kernel_size", kernel_size, pooled_rank("kernel_size", kernel_size, rank), high=2**48
-    )
+    rank = pooled_rank("kernel_size", kernel_size, rank)
+    return per_axis("kernel_size", kernel_size, rank, high=2**48)
 
 
 def pooling_stride(stride: Any, taps: Shape) -> Any:

@@ -1,7 +1,7 @@
 """The checks of each operation: shapes and arguments in, a `Call` out."""
 
 from math import prod
-from typing import Any, get_args
+from typing import Any
 
 from gpuconv._core.call import Call, Planes, Settings, Spec, stored_channels_last
 from gpuconv._core.dtypes import INT64, DType, is_whole, mean_dtype, result_dtype
@@ -9,7 +9,10 @@ from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Kind, Operands, Pairs, Problem, Shape
 
 from . import arguments
-from .arguments import checked_rank, fit_axes, flag, integer, one_of, shape_of
+from .arguments import checked_rank, fit_axes, flag, integer, omits_nan, one_of, shape_of
+
+_CHECKED_WINDOWS = 1 << 20
+"""At a time, to bound scratch."""
 
 
 def _weight_shape(name: str, shape: Shape, rank: int | None) -> tuple[Shape, bool]:
@@ -82,6 +85,7 @@ def check_gradient(grad_output: Spec, shape: Shape) -> None:
 def _problem(
     kind: Kind, settings: Settings, like: Spec, x: Planes, axes: tuple[Axis, ...], **fields: Any
 ) -> Problem:
+    """It is laid out `like` that array. Fields such as `x_dtype` give the operands' dtypes."""
     dtypes = {role: fields.pop(f"{role}_dtype", None) for role in Operands._fields}
     return Problem(
         kind,
@@ -127,10 +131,6 @@ def _convolution(
     return problem, y.shape(settings.channels_last), pairs
 
 
-def _omits(nan_policy: Any) -> bool:
-    return bool(one_of("nan_policy", nan_policy, get_args(arguments.NanPolicy)) == "omit")
-
-
 def _check_rescalable(problem: Problem) -> None:
     """What ``nan_policy="omit"`` needs of a weight, apart from its values."""
     if problem.channels != 1:
@@ -165,7 +165,7 @@ def conv(
         "conv", settings, x, x.shape, weight.shape, options, rank, **fields
     )
     _check_bias(bias, 1 if len(weight.shape) == rank else weight.shape[0])
-    if omits := _omits(nan_policy):
+    if omits := omits_nan(nan_policy):
         _check_rescalable(problem)
         problem = problem.but(omit_nan=not is_whole(x.dtype))
     roles = ("x", "weight", "bias")[: 3 if bias else 2]
@@ -240,9 +240,9 @@ def _check_windows(axis: Axis, number: int) -> None:
     # Between the first and last windows, only gaps wider than the input can miss it, and such
     # misses repeat every `dilation` windows.
     gaps = min(axis.out, axis.dilation) if axis.dilation > axis.real_end else 1
-    starts = range(0, gaps, 1 << 20)
-    samples = (range(axis.out - 1, axis.out), *(range(s, min(gaps, s + (1 << 20))) for s in starts))
-    if not all(axis.counts(False, outputs).all() for outputs in samples):
+    first = (range(gaps)[at : at + _CHECKED_WINDOWS] for at in range(0, gaps, _CHECKED_WINDOWS))
+    last = range(axis.out - 1, axis.out)
+    if not all(axis.counts(False, outputs).all() for outputs in (last, *first)):
         raise ValueError(
             f"along spatial axis {number}, a window of {axis.taps} taps with dilation "
             f"{axis.dilation} holds only padding and none of the {axis.size} real cells; "
@@ -285,16 +285,17 @@ def pooling(
 
 
 def ordered(name: str, array: Spec) -> DType:
+    """The dtype of an array whose cells can be compared."""
     if array.dtype.kind == "c":
         raise TypeError(f"{name} is {array.dtype}, which has no order; pool abs({name}) instead")
     return array.dtype
 
 
 def _averaging(count_include_pad: Any, divisor_override: Any) -> dict[str, Any]:
-    divisor = divisor_override
-    if divisor is not None and not (
-        divisor := integer("divisor_override", divisor, -(2**63), 2**63)
-    ):
+    divisor = None
+    if divisor_override is not None:
+        divisor = integer("divisor_override", divisor_override, -(2**63), 2**63)
+    if divisor == 0:
         raise ValueError("divisor_override=0 would divide by zero; give a non-zero int or None")
     return {"count_include_pad": flag("count_include_pad", count_include_pad), "divisor": divisor}
 
@@ -313,7 +314,7 @@ def max_pool(
         y_dtype=dtype,
         indices_dtype=indices,
         minimum=minimum,
-        omit_nan=_omits(nan_policy) and not is_whole(dtype),
+        omit_nan=omits_nan(nan_policy) and not is_whole(dtype),
     )
     return Call(problem, ("x",), shape, pairs, settings.channels_last)
 
@@ -322,7 +323,7 @@ def avg_pool(
     settings: Settings, x: Spec, averaging: tuple[Any, Any], nan_policy: Any, *window: Any
 ) -> Call:
     fields = {"x_dtype": x.dtype, "y_dtype": mean_dtype(x.dtype), **_averaging(*averaging)}
-    fields["omit_nan"] = _omits(nan_policy) and not is_whole(x.dtype)
+    fields["omit_nan"] = omits_nan(nan_policy) and not is_whole(x.dtype)
     problem, shape, pairs = pooling("avg_pool", settings, x, x.shape, window, **fields)
     return Call(problem, ("x",), shape, pairs, settings.channels_last)
 

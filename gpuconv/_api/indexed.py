@@ -10,8 +10,8 @@ from gpuconv._core.problem import Kind, Pairs, Shape
 from gpuconv._plan.guards import vetted
 
 from . import arguments, describe
-from .adaptive import OutputSize, adaptive_problem
-from .arguments import Common, Padding, PerAxis, shape_of
+from .adaptive import adaptive_problem
+from .arguments import Common, OutputSize, Padding, PerAxis, shape_of
 from .dispatch import Invocation
 from .operations import operations
 
@@ -90,9 +90,10 @@ def _describe_unpool_grad(
     return Call(problem, ("x", "winners"), shape, pairs, last)
 
 
-def _describe_routing(
+def _describe_grad_from_indices(
     settings: Settings, grad: Spec, indices: Spec, input_shape: Any, adaptive: bool, *window: Any
 ) -> Call:
+    """The gradient of a maximum whose indices are known."""
     shape, dtype = shape_of("input_shape", input_shape), describe.ordered("grad_output", grad)
     dtypes = {"x_dtype": result_dtype(dtype), "y_dtype": dtype, "winners_dtype": indices.dtype}
     kind: Kind = "max_pool_grad"
@@ -195,7 +196,7 @@ def _max_pool_grad_from_indices(
     """`max_pool_grad`, from the forward call's own indices. They are trusted, so nothing waits."""
     options = input_shape, False, rank, kernel_size, stride, padding, dilation, ceil_mode, "zeros"
     names, arrays = ("grad_output", "indices"), (grad_output, indices)
-    return Invocation(_describe_routing, names, arrays, options, common)
+    return Invocation(_describe_grad_from_indices, names, arrays, options, common)
 
 
 def _adaptive_max_pool_grad_from_indices(
@@ -209,7 +210,7 @@ def _adaptive_max_pool_grad_from_indices(
     """`adaptive_max_pool_grad`, as `max_pool_grad_from_indices`."""
     options = input_shape, True, rank, output_size
     names, arrays = ("grad_output", "indices"), (grad_output, indices)
-    return Invocation(_describe_routing, names, arrays, options, common)
+    return Invocation(_describe_grad_from_indices, names, arrays, options, common)
 
 
 max_unpool, max_unpool1d, max_unpool2d, max_unpool3d = operations(_max_unpool, None, 1, 2, 3)

@@ -64,7 +64,7 @@ def apart(array: Any, out: Any) -> Any:
 
 
 def handing_back(function: Callable[P, R]) -> Callable[P, R]:
-    """Have a public function finish with other libraries' GPU arrays before it returns."""
+    """Make a public function wait for its work on other libraries' GPU arrays. See `hand_back`."""
 
     @wraps(function)
     def finishing(*args: P.args, **kwargs: P.kwargs) -> R:

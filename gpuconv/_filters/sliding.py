@@ -80,7 +80,7 @@ def parts(x: Any, border: Border, out: Any, temporaries: int = 1) -> list[Part]:
 
 
 def restricted(part: Part, block: Sequence[range]) -> Part:
-    """The part of a part that gives these outputs."""
+    """The smaller part that gives only these outputs."""
     x, border, out = part
     kept, padding = [], []
     for size, (before, after), total, some in zip(
@@ -120,7 +120,7 @@ def padded(x: Any, border: Border, dtype: DType) -> tuple[Any, Border]:
 
 
 def unfilled(x: Any, border: Border, out: Any, dtype: DType) -> Iterator[Part]:
-    """Parts whose padding the core can make: any other constant is written around a copy."""
+    """Parts with borders that the core can make. A fill other than 0 is written around a copy."""
     if not border.filled:
         yield Part(x, border, out)
         return

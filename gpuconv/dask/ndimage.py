@@ -64,9 +64,9 @@ def _lazy(function: Callable[P, Any]) -> Callable[P, Any]:
         if not is_dtype(given.get("output")):
             raise refuse_destination("output")
         options = as_given(given)
-        padding, modes, dtype = reach(function, x.shape, x.dtype, **options)
+        halos, modes, dtype = reach(function, x.shape, x.dtype, **options)
         options["output"] = dtype
-        axes = list(map(_axis, x.shape, x.numblocks, map(max, padding), modes))
+        axes = list(map(_axis, x.shape, x.numblocks, halos, modes))
         name = f"{function.__name__}-{tokenize(x, options)}"
         # A key of its own, so that a large footprint is in the graph once.
         call = delayed(partial(cropped, function, **options), f"call-{name}", traverse=False)

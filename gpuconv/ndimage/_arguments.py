@@ -4,12 +4,11 @@ import operator
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, Literal, SupportsIndex, get_args
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gpuconv._api.arguments import one_of
 from gpuconv._api.arrays import adopt_out
 from gpuconv._core import dtypes
 from gpuconv._core.dtypes import DType
@@ -21,7 +20,6 @@ Mode = Literal[
 ]
 Modes = Mode | Sequence[Mode]
 Ints = int | Sequence[int]
-NanPolicy = Literal["propagate", "omit"]
 
 _MODES: dict[str, PaddingMode] = {
     "reflect": "symmetric",
@@ -72,23 +70,20 @@ def cells_before(taps: int, origin: SupportsIndex, flip: bool = False) -> int:
 
 
 def window_size(size: Any) -> int:
-    """That of a ``1d`` function."""
+    """The checked `size` of a ``1d`` function."""
     if size < 1:
         raise RuntimeError(f"size={size!r} must be at least 1")
     return operator.index(size)
 
 
 def constant(cval: Any, dtype: DType, error: type[Exception] = TypeError) -> complex:
+    """`cval` as a number. `error` is what SciPy raises for a complex one on real input."""
     value = cval if type(cval) is float else as_array("cval", cval).item()
     if not isinstance(value, int | float | complex):
         raise TypeError(f"cval={cval!r} must be a number")
     if isinstance(value, complex) and dtype.kind != "c":
         raise error(f"cval={cval!r} is complex and input is {dtype}; make input complex too")
     return value
-
-
-def omits_nan(nan_policy: Any) -> bool:
-    return bool(one_of("nan_policy", nan_policy, get_args(NanPolicy)) == "omit")
 
 
 @cache
@@ -100,12 +95,12 @@ def checked_dtype(name: str, dtype: DType) -> DType:
 
 
 def is_dtype(output: Any) -> bool:
-    """Whether the result is a new array."""
+    """Whether `output` only names a dtype, or nothing, so that the result is a new array."""
     return output is None or isinstance(output, str | type | np.dtype)
 
 
 def result_dtype(output: Any, source: DType, is_complex: bool) -> DType:
-    """That of `output`, which may be an array, a dtype or None."""
+    """The dtype that `output` asks for. It may be an array, a dtype or None."""
     if output is None:
         return np.promote_types(source, np.complex64) if is_complex else dtypes.native(source)
     dtype: DType = np.dtype(output) if is_dtype(output) else adopt_out(output).dtype
@@ -134,4 +129,5 @@ def output_array(output: Any, x: Any, dtype: DType) -> Any:
 
 
 def with_cure(error: OverflowError) -> OverflowError:
+    """The error of a result that does not fit, with what the caller can do about it."""
     return OverflowError(f"{error}; pass output=float, or a wider integer dtype")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from gpuconv._api.arguments import one_of
+from gpuconv._api.arguments import omits_nan, one_of
 from gpuconv._api.arrays import hand_back
 from gpuconv._core import caches
 from gpuconv._core.dtypes import DoesNotFit, DType, native, real_dtype, sum_dtype
@@ -15,11 +15,11 @@ from gpuconv._core.problem import Precision
 from gpuconv._filters.devices import as_array, device_of, on_gpu, on_host
 
 from . import _arguments, _devices
-from ._devices import Job, Step
+from ._devices import FilterCall, FilterStep
 
 _STEP_BYTES = 24 << 10
 _PLAIN = frozenset({int, float, str, bool, type(None)})
-_steps: dict[Hashable, Step] = {}
+_steps: dict[Hashable, FilterStep] = {}
 caches.register(_steps.clear)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_steps.clear)
@@ -38,11 +38,11 @@ class Context(NamedTuple):
 
     @property
     def between(self) -> DType:
-        """What SciPy rounds to between passes."""
+        """The dtype that SciPy rounds to between passes."""
         return sum_dtype(self.result)
 
 
-Describe = Callable[..., Filter]
+DescribeFilter = Callable[..., Filter]
 """Takes a `Context` and a function's own arguments, and checks them."""
 
 
@@ -57,31 +57,31 @@ class Probe(NamedTuple):
         return len(self.shape)
 
 
-def run(describe: Describe, input: Any, output: Any, *options: Any) -> Any:
+def run(describe: DescribeFilter, input: Any, output: Any, *options: Any) -> Any:
     """`options` are ``precision, nan_policy, cval``, and then the arguments of `describe`."""
     if output is None and type(input) is np.ndarray and input.dtype.isnative:
         x, out, fresh = input, np.empty(input.shape, input.dtype), True
-        where = None
+        gpu = None
     elif type(input) is Probe:
-        return _job(describe, input, _result_dtype(input, output), options)
+        return _described(describe, input, _result_dtype(input, output), options)
     else:
         x, fresh = as_array("input", input), _arguments.is_dtype(output)
         with device_of(x):
             out = _arguments.output_array(output, x, _result_dtype(x, output))
-        where = None if type(x) is np.ndarray else x.device.id
+        gpu = None if type(x) is np.ndarray else x.device.id
 
     device = os.environ.get("GPUCONV_DEVICE")
-    key = describe, x.shape, x.strides, x.dtype, out.dtype, where, device, key_of(options)
+    key = describe, x.shape, x.strides, x.dtype, out.dtype, gpu, device, key_of(options)
     step = _steps.get(key)
     if step is None:
-        job = _job(describe, x, out.dtype, options).folded(x)
-        caches.charge(_STEP_BYTES + job.nbytes)
-        step = _steps[key] = _devices.prepare(job, x)
+        call = _described(describe, x, out.dtype, options).folded(x)
+        caches.charge(_STEP_BYTES + call.nbytes)
+        step = _steps[key] = _devices.prepare(call, x)
     try:
         step(x, out, fresh)
     except DoesNotFit as error:
         raise _arguments.with_cure(error) from None
-    if where is not None:
+    if gpu is not None:
         hand_back(input, output)
     return output if isinstance(output, np.ndarray) else out
 
@@ -111,17 +111,19 @@ def _result_dtype(x: Any, output: Any) -> DType:
     return _arguments.result_dtype(output, source, source.kind == "c")
 
 
-def _job(describe: Describe, x: Any, dtype: DType, options: tuple[Any, ...]) -> Job:
+def _described(
+    describe: DescribeFilter, x: Any, dtype: DType, options: tuple[Any, ...]
+) -> FilterCall:
     precision, nan_policy, cval, *own = options
     source, result = _arguments.checked_dtype("input", x.dtype), native(dtype)
     one_of("precision", precision, get_args(Precision))
-    omit_nan, fill = _arguments.omits_nan(nan_policy), _arguments.constant(cval, source)
+    omit_nan, fill = omits_nan(nan_policy), _arguments.constant(cval, source)
     is_complex = source.kind == "c"
     if omit_nan and is_complex:
         raise ValueError("nan_policy='omit' needs real input; filter its two parts separately")
     dtypes = real_dtype(source), real_dtype(result)
     parts = [
         describe(Context(x.ndim, *dtypes, part, precision, omit_nan, is_complex), *own)
-        for part in (fill.real, fill.imag)[: 1 + is_complex]
+        for part in ((fill.real, fill.imag) if is_complex else (fill.real,))
     ]
-    return Job(tuple(parts), dtype)
+    return FilterCall(tuple(parts), dtype)

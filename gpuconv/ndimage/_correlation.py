@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gpuconv._api.arguments import one_of
+from gpuconv._api.arguments import NanPolicy, omits_nan, one_of
 from gpuconv._api.arrays import hand_back
 from gpuconv._core import caches
 from gpuconv._core.dtypes import FLOAT64, is_whole
@@ -18,7 +18,7 @@ from gpuconv._filters.planning import explainable, explaining, stop
 from gpuconv._filters.sliding import Part, parts, plan
 
 from . import _arguments, _shortcuts
-from ._arguments import Ints, Mode, NanPolicy
+from ._arguments import Ints, Mode
 from ._calls import Probe, key_of
 from ._shortcuts import Correlation, Shortcut
 
@@ -210,7 +210,7 @@ def _checked(
     fill = _arguments.constant(cval, x.dtype, error)
     is_complex = "c" in (x.dtype.kind, kernel.dtype.kind)
     dtype = _arguments.result_dtype(output, x.dtype, is_complex)
-    omit_nan = _arguments.omits_nan(nan_policy)
+    omit_nan = omits_nan(nan_policy)
     if omit_nan and (is_complex or not (on_host(kernel) >= 0).all()):
         raise ValueError("nan_policy='omit' needs real input, and weights that are not negative")
     return Correlation(

@@ -24,7 +24,7 @@ from gpuconv._plan import chains
 
 from . import _cupy
 
-Step = Callable[[Any, Any, bool], None]
+FilterStep = Callable[[Any, Any, bool], None]
 """Takes the input, the output, and whether that is new. If not, it may overlap the input, and a
 result that does not fit must leave it as it was."""
 
@@ -33,15 +33,15 @@ _BYTES_PER_TAP = 32
 _BYTES_PER_RUN = 600
 
 
-class Job(NamedTuple):
+class FilterCall(NamedTuple):
     """A checked call of a named filter."""
 
     parts: tuple[Filter, ...]
     """One, or one for the real part and one for the imaginary."""
     dtype: DType
 
-    def folded(self, x: Any) -> "Job":
-        """The same job for arrays like `x`, with no window much longer than its axis."""
+    def folded(self, x: Any) -> "FilterCall":
+        """The same call for arrays like `x`, with no window much longer than its axis."""
         if not (x.size and x.ndim):
             return self
         return self._replace(parts=tuple(folding.folded(p, x.shape, x.dtype) for p in self.parts))
@@ -59,16 +59,16 @@ class Job(NamedTuple):
         )
 
 
-def choose_device(job: Job, x: Any) -> tuple[str, str]:
+def choose_device(call: FilterCall, x: Any) -> tuple[str, str]:
     """The device, and why."""
     asked = request({})
     if asked.device != "auto":
         return asked.device, asked.why
     if runtime.is_device_array(x):
         return "cuda", "the arrays are on a GPU"
-    nbytes = x.size * (x.itemsize + job.dtype.itemsize)
+    nbytes = x.size * (x.itemsize + call.dtype.itemsize)
     copies = model.HOST_CALL_SECONDS + nbytes / model.HOST_BYTES_PER_SECOND
-    seconds = _cpu_plan(job, x).seconds * len(job.parts) if x.size and x.ndim else 0
+    seconds = _cpu_strategy(call, x).seconds * len(call.parts) if x.size and x.ndim else 0
     if seconds / worthwhile(seconds) < copies:
         return "cpu", "too little work to repay copies to a GPU"
     if runtime.optional() is None:
@@ -76,13 +76,13 @@ def choose_device(job: Job, x: Any) -> tuple[str, str]:
     return "cuda", "the work repays the copies to the GPU"
 
 
-def method(job: Job, x: Any, device: str) -> tuple[str, str]:
+def method(call: FilterCall, x: Any, device: str) -> tuple[str, str]:
     """The algorithm's name and label, for `explain`."""
     sweeps = 1
     if x.size and x.ndim and device == "cpu":
-        sweeps = _cpu_plan(job, x).sweeps
+        sweeps = _cpu_strategy(call, x).sweeps
     elif x.size and x.ndim:
-        typed, gpu = _typed_as_usual(job, x), runtime.require()
+        typed, gpu = _typed_as_usual(call, x), runtime.require()
         source = Tensor.dense(0, x.shape, typed.branches[0].source.dtype)
         with device_of(x):
             program = chains.program(
@@ -94,46 +94,48 @@ def method(job: Job, x: Any, device: str) -> tuple[str, str]:
     return "chain", "in one sweep" if sweeps == 1 else f"in {sweeps} sweeps"
 
 
-def _typed_as_usual(job: Job, x: Any) -> TypedFilter:
-    """Without a look at 64-bit integers, which seldom use their range."""
-    filter, cells = job.parts[0], arithmetic.cells_of(real_dtype(native(x.dtype)))
+def _typed_as_usual(call: FilterCall, x: Any) -> TypedFilter:
+    """The filter with 64-bit integers presumed small, for estimates that read no data."""
+    filter, cells = call.parts[0], arithmetic.cells_of(real_dtype(native(x.dtype)))
     if arithmetic.must_measure(filter, cells.dtype):
         cells = cells._replace(low=0, high=2**16 - 1)
     return arithmetic.typed_filter(filter, cells)
 
 
-def _cpu_plan(job: Job, x: Any) -> chain.Strategy:
-    return chain.strategy(_typed_as_usual(job, x), x.shape, x.strides)
+def _cpu_strategy(call: FilterCall, x: Any) -> chain.Strategy:
+    return chain.strategy(_typed_as_usual(call, x), x.shape, x.strides)
 
 
-def prepare(job: Job, x: Any) -> Step:
-    """What runs a job on arrays like `x`."""
-    device, _ = choose_device(job, x)
+def prepare(call: FilterCall, x: Any) -> FilterStep:
+    """What runs a call on arrays like `x`."""
+    device, _ = choose_device(call, x)
     if not x.size:
         return lambda x, out, fresh: None
     if not x.ndim:
-        step = prepare(job, x[None])
+        step = prepare(call, x[None])
         return lambda x, out, fresh: step(x[None], out[None], fresh)
     resident = runtime.is_device_array(x)
     if device == "cpu":
-        on_cpu = _by_parts(job, x, _on_cpu, np)
+        on_cpu = _by_parts(call, x, _on_cpu, np)
         return partial(_through_host, on_cpu) if resident else on_cpu
     gpu = runtime.require()
-    on_gpu = _by_parts(job, x, _on_gpu, gpu.cupy)
+    on_gpu = _by_parts(call, x, _on_gpu, gpu.cupy)
     if resident:
         return partial(_on_own_gpu, on_gpu)
     forced = request({}).device == "cuda"
-    return partial(_through_gpu, on_gpu, _by_parts(job, x, partial(_in_blocks, forced), np))
+    return partial(_through_gpu, on_gpu, _by_parts(call, x, partial(_in_blocks, forced), np))
 
 
-def _on_own_gpu(step: Step, x: Any, out: Any, fresh: bool) -> None:
+def _on_own_gpu(step: FilterStep, x: Any, out: Any, fresh: bool) -> None:
     if out.device.id != x.device.id:
         raise ValueError("input and output are on different GPUs; copy them to one GPU first")
     with runtime.require().on_device(x.device.id):
         step(x, out, fresh)
 
 
-def _through_gpu(step: Step, in_blocks: Step, x: Array, out: Array, fresh: bool) -> None:
+def _through_gpu(
+    step: FilterStep, in_blocks: FilterStep, x: Array, out: Array, fresh: bool
+) -> None:
     """One upload and one download, however many passes there are."""
     gpu = runtime.require()
 
@@ -146,24 +148,24 @@ def _through_gpu(step: Step, in_blocks: Step, x: Array, out: Array, fresh: bool)
     return in_blocks(x, out, fresh)
 
 
-def _through_host(step: Step, x: Any, out: Any, fresh: bool) -> None:
+def _through_host(step: FilterStep, x: Any, out: Any, fresh: bool) -> None:
     gpu, result = runtime.require(), np.empty(out.shape, out.dtype)
     with gpu.on_device(x.device.id):
         step(gpu.download(x), result, True)
         out[...] = gpu.upload(result)
 
 
-Backend = Callable[[Filter, Cells, Shape, Shape], Step]
+Backend = Callable[[Filter, Cells, Shape, Shape], FilterStep]
 """Takes a filter, and the range, shape and strides of its input."""
 
 
-def _by_parts(job: Job, x: Any, backend: Backend, xp: Any) -> Step:
+def _by_parts(call: FilterCall, x: Any, backend: Backend, xp: Any) -> FilterStep:
     """Real filters for real or complex data."""
     real = partial(_by_range, backend, real_dtype(native(x.dtype)), x.shape, x.strides)
-    if len(job.parts) == 1:
-        return real(job.parts[0])
+    if len(call.parts) == 1:
+        return real(call.parts[0])
 
-    def both(*parts: Filter) -> Step:
+    def both(*parts: Filter) -> FilterStep:
         first, second = map(real, parts)
 
         def step(x: Any, out: Any, fresh: bool) -> None:
@@ -173,14 +175,14 @@ def _by_parts(job: Job, x: Any, backend: Backend, xp: Any) -> Step:
 
         return step
 
-    if not job.parts[0].magnitude:
-        return both(*job.parts)
-    terms = [
-        both(
-            *(p._replace(branches=(p.branches[n],), signs=(1,), magnitude=False) for p in job.parts)
-        )
-        for n in range(len(job.parts[0].branches))
-    ]
+    if not call.parts[0].magnitude:
+        return both(*call.parts)
+
+    def derivative(number: int) -> FilterStep:
+        alone = (p._replace(branches=(p.branches[number],), signs=(1,)) for p in call.parts)
+        return both(*(part._replace(magnitude=False) for part in alone))
+
+    terms = list(map(derivative, range(len(call.parts[0].branches))))
 
     @np.errstate(all="ignore")
     def root_of_squares(x: Any, out: Any, fresh: bool) -> None:
@@ -194,48 +196,55 @@ def _by_parts(job: Job, x: Any, backend: Backend, xp: Any) -> Step:
     return root_of_squares
 
 
-def _by_range(backend: Backend, dtype: DType, shape: Shape, strides: Shape, filter: Filter) -> Step:
+def _by_range(
+    backend: Backend, dtype: DType, shape: Shape, strides: Shape, filter: Filter
+) -> FilterStep:
+    """A real filter, typed by the range of its dtype or, if that is too wide, of each input."""
     if not arithmetic.must_measure(filter, dtype):
         return backend(filter, arithmetic.cells_of(dtype), shape, strides)
     steps = cache(lambda cells: backend(filter, cells, shape, strides))
     return lambda x, out, fresh: steps(arithmetic.measured(x))(x, out, fresh)
 
 
-def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+def _on_cpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> FilterStep:
     typed = arithmetic.typed_filter(filter, cells)
     run = chain.strategy(typed, shape, strides).run
     branches, checked = len(typed.branches), typed.checked
 
     def step(x: Array, out: Array, fresh: bool) -> None:
+        sources = (x,) * branches
         if fresh:
-            return run((x,) * branches, out)
-        if not overlaps(x, out):
-            if checked and out.nbytes > _MAX_TEMPORARY_BYTES:  # Find any misfit before writing.
-                nowhere = as_strided(np.empty(1, out.dtype), shape, [0] * len(shape))
-                chain.strategy(typed, shape, strides, dry=True).run((x,) * branches, nowhere)
-            if not checked or out.nbytes > _MAX_TEMPORARY_BYTES:
-                return run((x,) * branches, out)
+            return run(sources, out)
+        overlapping = overlaps(x, out)
+        if not (overlapping or checked):
+            return run(sources, out)
+        if not overlapping and out.nbytes > _MAX_TEMPORARY_BYTES:  # Find any misfit before writing.
+            nowhere = as_strided(np.empty(1, out.dtype), shape, [0] * len(shape))
+            chain.strategy(typed, shape, strides, dry=True).run(sources, nowhere)
+            return run(sources, out)
         is_input = x.__array_interface__ == out.__array_interface__
         if (
             is_input
             and not checked
             and (in_place := chain.strategy_in_place(typed, shape, strides))
         ):
-            return in_place.run((x,) * branches, out)
-        run((x,) * branches, result := np.empty_like(out))
+            return in_place.run(sources, out)
+        run(sources, result := np.empty_like(out))
         out[...] = result
 
     return step
 
 
-def _on_gpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+def _on_gpu(filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> FilterStep:
     typed: TypedFilter = arithmetic.typed_filter(filter, cells)
     if typed.needs_python_ints:
         return partial(_through_host, _on_cpu(filter, cells, shape, strides))
     return chains.resident(runtime.require(), typed, partial(_cupy.run, typed))
 
 
-def _in_blocks(forced: bool, filter: Filter, cells: Cells, shape: Shape, strides: Shape) -> Step:
+def _in_blocks(
+    forced: bool, filter: Filter, cells: Cells, shape: Shape, strides: Shape
+) -> FilterStep:
     """For a host array that is too large for the GPU. The CPU has the last word on an overflow."""
 
     def fill(x: Any, out: Any) -> None:

@@ -54,23 +54,25 @@ def explainable(function: F) -> F:
 
 def _plan(function: Callable[..., Any], /, input: Any, *args: Any, **kwargs: Any) -> Plan:
     x = as_array("input", input)
-    job: _devices.Job = function(Probe(x.shape, x.dtype), *args, **kwargs)
-    filter, job = job.parts[0], job.folded(x)
-    device, why = _devices.choose_device(job, x)
+    call: _devices.FilterCall = function(Probe(x.shape, x.dtype), *args, **kwargs)
+    filter, call = call.parts[0], call.folded(x)
+    device, why = _devices.choose_device(call, x)
     padding = tuple(_sides(filter, axis) for axis in range(x.ndim))
     axes = tuple(Axis(n, sum(p) + 1).fit(*p) for n, p in zip(x.shape, padding, strict=True))
     extremes = any(w.op in ("max", "min") for chain in filter.branches for w in chain)
-    dtypes = Operands.of(x=x.dtype, y=job.dtype, weight=None if extremes else filter.sums)
+    dtypes = Operands.of(x=x.dtype, y=call.dtype, weight=None if extremes else filter.sums)
     problem = Problem(
         "max_pool" if extremes else "conv", axes, 1, 1, 1, 1, dtypes, precision=filter.precision
     )
-    chosen = Configuration(*_devices.method(job, x, device))
+    chosen = Configuration(*_devices.method(call, x, device))
     return FilterPlan(device, x.shape, padding, why, problem, chosen, (chosen,), filter)
 
 
 def _sides(filter: Filter, axis: int) -> tuple[int, int]:
-    before, after = (
-        max(sum(w.padding.get(axis, (0, 0))[side] for w in chain) for chain in filter.branches)
-        for side in (0, 1)
-    )
+    """How far any branch reads before and after a cell."""
+
+    def reach(chain: Chain, side: int) -> int:
+        return sum(window.padding[axis][side] for window in chain if axis in window.padding)
+
+    before, after = (max(reach(chain, side) for chain in filter.branches) for side in (0, 1))
     return before, after

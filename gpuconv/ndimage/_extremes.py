@@ -41,9 +41,8 @@ def _filter(call: Context, branches: list[Chain], signs: tuple[int, ...] = (1,))
 def extreme1d(call: Context, op: Op, size: Any, mode: Any, origin: Any, axis: Any) -> Filter:
     axis, taps = normalize_axis_index(axis, call.ndim), window_size(size)
     before = cells_before(taps, origin)
-    return _filter(
-        call, [(Pass(op, axis, taps, before, padding_mode(mode), call.cval, call.between),)]
-    )
+    window = Pass(op, axis, taps, before, padding_mode(mode), call.cval, call.between)
+    return _filter(call, [(window,)])
 
 
 def morphology(
@@ -71,32 +70,24 @@ def morphology(
             return (_footprint(call, op, flip, dtype, cells, heights, mode, origins),)
         sizes = per_axis("size", size if cells is None else cells.shape, len(chosen))
         along = zip(chosen, sizes, per_axis("mode", mode, len(chosen)), strict=True)
-        return tuple(
-            Pass(
-                op,
-                a,
-                int(n),
-                cells_before(int(n), origins[a], flip),
-                padding_mode(m),
-                call.cval,
-                dtype,
-            )
-            for a, n, m in along
-            if n > 1
-        )
+        passes = []
+        for axis, length, its_mode in along:
+            if length > 1:
+                taps = int(length)
+                before = cells_before(taps, origins[axis], flip)
+                passes.append(
+                    Pass(op, axis, taps, before, padding_mode(its_mode), call.cval, dtype)
+                )
+        return tuple(passes)
 
     # As in SciPy, all but the last operation keep the input's dtype. A difference is rounded once.
     terms, source = _FORMULAS[formula], sum_dtype(call.source)
     widens = is_whole(source) and not is_whole(call.result)
     last = call.between if len(terms) == 1 or widens else source
-    branches = [
-        tuple(
-            w
-            for n, verb in enumerate(verbs, 1)
-            for w in chain(verb, last if n == len(verbs) else source)
-        )
-        for _, verbs in terms
-    ]
+    branches = []
+    for _, verbs in terms:
+        dtypes = [*[source] * (len(verbs) - 1), last]
+        branches.append(tuple(window for each in map(chain, verbs, dtypes) for window in each))
     filter = _filter(call, branches, tuple(sign for sign, _ in terms))
     if len(terms) == 2 and heights is None:
         windows = [window for branch in branches for window in branch]
@@ -151,7 +142,10 @@ def _footprint(
 ) -> Footprint:
     if is_per_axis(mode):
         raise RuntimeError(f"mode={mode!r} must be one mode, unless the window is a flat box")
-    heights = np.zeros(cells.shape) if heights is None else heights if op == "max" else -heights
+    if heights is None:
+        heights = np.zeros(cells.shape)
+    elif op == "min":
+        heights = -heights
     step = slice(None, None, -1 if flip else 1)
     index: Any = (*(step if axis in origins else None for axis in range(call.ndim)), ...)
     cells, heights, cval = np.atleast_1d(cells[index]), np.atleast_1d(heights[index]), call.cval
@@ -164,7 +158,7 @@ def _footprint(
         cells_before(n, origins.get(axis, 0), flip) for axis, n in enumerate(cells.shape)
     )
     along = {axis: _runs(cells, heights, axis) for axis in reversed(range(cells.ndim))}
-    axis = min(along, key=lambda axis: len(along[axis]))
+    axis = min(along, key=lambda axis: len(along[axis]))  # That with the fewest runs.
     return Footprint(op, axis, cells.shape, before, padding_mode(mode), cval, dtype, along[axis])
 
 
@@ -179,4 +173,5 @@ def _runs(cells: Array, heights: Array, axis: int) -> tuple[FootprintRun, ...]:
     lengths = ends.nonzero()[-1] - along + 1
     across.insert(axis, along)
     firsts = map(tuple, np.transpose(across).tolist())
-    return tuple(map(FootprintRun, firsts, lengths.tolist(), (heights[starts] + 0.0).tolist()))
+    levels = heights[starts] + 0.0  # Which turns -0 into 0.
+    return tuple(map(FootprintRun, firsts, lengths.tolist(), levels.tolist()))

@@ -12,15 +12,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, is_whole, result_dtype, sum_dtype
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import Filter, Pass
+from gpuconv._filters.weights import FLOAT32_TAPS
 
 from ._arguments import cells_before, chosen_axes, is_per_axis, padding_mode, per_axis, window_size
 from ._calls import Context
 
 _LEAST_SIGMA = 1e-15
 """SciPy leaves an axis alone unless its sigma is larger."""
-_FLOAT32_TAPS = 256
-"""A longer float32 sum may be off by more than a few roundings."""
 _LEAST_FLOAT32_WEIGHT = 1e-30
+"""For the product of each pass's smallest weight. Smaller ones could underflow in float32."""
 
 
 def _filter(call: Context, *branches: Sequence[Pass], magnitude: bool = False) -> Filter:
@@ -29,18 +29,17 @@ def _filter(call: Context, *branches: Sequence[Pass], magnitude: bool = False) -
     cancels = any(min(weights) < 0 for weights in weighted) or len(branches) > 1 or magnitude
     if call.omit_nan and cancels:
         raise ValueError("nan_policy='omit' needs weights that are not negative; pass order=0")
-    benign = not cancels and all(len(weights) <= _FLOAT32_TAPS for weights in weighted)
+    benign = not cancels and all(len(weights) <= FLOAT32_TAPS for weights in weighted)
     benign = benign and prod(map(min, weighted)) > _LEAST_FLOAT32_WEIGHT
     single = sum_dtype(result_dtype(call.source, call.result)) == FLOAT32
     narrow = call.precision == "fast" or (call.precision == "full" and benign)
+    in_float32 = narrow and single and not (is_whole(call.result) or call.omit_nan)
     return Filter(
         tuple(map(tuple, branches)),
         call.result,
         signs=(1,) * len(branches),
         magnitude=magnitude,
-        sums=FLOAT32
-        if narrow and single and not (is_whole(call.result) or call.omit_nan)
-        else FLOAT64,
+        sums=FLOAT32 if in_float32 else FLOAT64,
         omit_nan=call.omit_nan,
         precision=call.precision,
     )
@@ -56,9 +55,8 @@ def weighted(
 ) -> Filter:
     """One pass whose arguments have been checked."""
     floats = tuple(map(float, weights))
-    return _filter(
-        call, [Pass("sum", axis, len(floats), before, mode, call.cval, call.between, floats)]
-    )
+    window = Pass("sum", axis, len(floats), before, mode, call.cval, call.between, floats)
+    return _filter(call, [window])
 
 
 @np.errstate(all="ignore")
@@ -139,6 +137,7 @@ def gaussian_derivatives(
 
 
 def _spread(name: str, value: Any, axes: Sequence[int], ndim: int, default: Any) -> list[Any]:
+    """A value for every axis, from one for each of `axes`."""
     given = dict(zip(axes, per_axis(name, value, len(axes)), strict=True))
     return [given.get(axis, default) for axis in range(ndim)]
 

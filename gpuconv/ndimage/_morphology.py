@@ -3,9 +3,10 @@
 import warnings
 from typing import Any
 
+from gpuconv._api.arguments import NanPolicy
 from gpuconv._core.problem import Precision
 
-from ._arguments import Ints, Mode, Modes, NanPolicy
+from ._arguments import Ints, Mode, Modes
 from ._calls import run
 from ._explain import explainable
 from ._extremes import extreme1d, morphology

@@ -1,4 +1,4 @@
-"""What a call would do, without its data: for `gpuconv.dask`, `gpuconv.explain` and the tests."""
+"""What a call would do, without its data: for `gpuconv.dask` and the tests."""
 
 import inspect
 from collections.abc import Callable
@@ -9,21 +9,22 @@ import numpy as np
 from gpuconv._core.dtypes import DoesNotFit, DType, check_range
 from gpuconv._core.geometry import PaddingMode
 from gpuconv._core.passes import Filter, Halo, halos
-from gpuconv._core.problem import Pairs, Shape
+from gpuconv._core.problem import Shape
 
 from ._arguments import with_cure
 from ._calls import Probe
-from ._devices import Job
+from ._devices import FilterCall
 from ._shortcuts import Correlation
 
 Function = Callable[..., Any]
 
 
 class Reach(NamedTuple):
-    """A part of an array gives the whole array's result for the cells that are this far inside it,
-    or that lie towards an end of the array which does not wrap."""
+    """What each result depends on, so that an array can be filtered in parts."""
 
-    padding: Pairs
+    halos: Shape
+    """Along each axis. A part has the whole array's result for the cells this far inside it, and
+    for those towards an end of the array that does not wrap."""
     modes: tuple[PaddingMode, ...]
     dtype: DType
     """The result's."""
@@ -31,25 +32,25 @@ class Reach(NamedTuple):
 
 def described(function: Function, shape: Shape, dtype: Any, /, *args: Any, **kwargs: Any) -> Filter:
     """The passes of a named filter, given all its arguments but `input`."""
-    job: Job = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
-    return job.parts[0]
+    call: FilterCall = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
+    return call.parts[0]
 
 
 def reach(function: Function, shape: Shape, dtype: Any, /, *args: Any, **kwargs: Any) -> Reach:
     """Check a call, given all its arguments but `input`, and say what its cells depend on."""
-    job: Job | Correlation = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
-    if isinstance(job, Correlation):
-        along = [Halo(max(sides), frozenset([job.border.mode])) for sides in job.border.padding]
+    call: FilterCall | Correlation = function(Probe(shape, np.dtype(dtype)), *args, **kwargs)
+    if isinstance(call, Correlation):
+        along = [Halo(max(sides), frozenset([call.border.mode])) for sides in call.border.padding]
     else:
-        along = halos(job.parts[0].branches, len(shape))
-    padding = []
+        along = halos(call.parts[0].branches, len(shape))
+    cells = []
     modes: list[PaddingMode] = []
     for size, (far, used) in zip(shape, along, strict=True):
         if len(used) > 1 and "circular" in used:  # Only the whole axis serves both.
             far, used = size, used - {"circular"}
-        padding.append((far, far))
+        cells.append(far)
         modes.append(min(used, default="symmetric"))
-    return Reach(tuple(padding), tuple(modes), job.dtype)
+    return Reach(tuple(cells), tuple(modes), call.dtype)
 
 
 def cropped(

@@ -19,7 +19,7 @@ from gpuconv._filters.filters import Border
 from . import _arguments, _calls, _linear
 
 _LEAST_CHAIN_CELLS = 1 << 13
-"""A chain is planned anew for other weights, which takes too long beside a smaller array's sums."""
+"""Each new kernel needs a new chain, which takes longer to set up than a smaller array to sum."""
 _MAX_CHAIN_TAPS = 64
 """Longer kernels may be worth an FFT."""
 _MAX_FACTOR = 2**16

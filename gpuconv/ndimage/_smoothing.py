@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from gpuconv._api.arguments import NanPolicy
 from gpuconv._core.problem import Precision
 
 from . import _linear
-from ._arguments import Ints, Mode, Modes, NanPolicy
+from ._arguments import Ints, Mode, Modes
 from ._calls import run
 from ._explain import explainable
 

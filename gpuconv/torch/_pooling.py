@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuconv._api.arguments import Padding, PerAxis, is_sequence
+from gpuconv._api.arguments import OutputSize, Padding, PerAxis, is_sequence
 from gpuconv._api.ranks import ranked
 from gpuconv._core.problem import Precision
 
 from . import _pooling_ops as ops
 from ._arguments import check, each, fx_leaf, geometry
-
-OutputSize = PerAxis | Sequence[int | None] | None
 
 
 def _rank_of(name: str, sizes: Any) -> int:

@@ -242,12 +242,12 @@ def test_a_part_within_reach_gives_the_whole_arrays_cells():
     @for_all(100, calls(LINEAR + MORPHOLOGY, ["i1"], longest=40), st.data())
     def check(call, data):
         function, x, options = getattr(ndimage, call.name), call.x, call.options
-        padding, modes, dtype = reach(function, x.shape, x.dtype, **options)
+        halos, modes, dtype = reach(function, x.shape, x.dtype, **options)
         wanted, gathered, keep = [], [], []
-        for size, (before, after), mode in zip(x.shape, padding, modes, strict=True):
+        for size, halo, mode in zip(x.shape, halos, modes, strict=True):
             start = data.draw(st.integers(0, size - 1))
             stop = data.draw(st.integers(start + 1, size))
-            cells = np.arange(start - before, stop + after)
+            cells = np.arange(start - halo, stop + halo)
             cells = cells if mode == "circular" else cells[(cells >= 0) & (cells < size)]
             wanted.append(slice(start, stop))
             gathered.append(cells % size)
