@@ -18,13 +18,13 @@ from ._operands import (
     Mode,
     chosen_precision,
     convolve_tiny,
-    fill,
+    correlate_into,
     geometry,
     is_tiny,
     operands,
     swapped,
 )
-from ._small_first import fill_from_small
+from ._small_first import correlate_from_small
 
 Method = Literal["auto", "direct", "fft"]
 Boundary = Literal["fill", "wrap", "symm", "pad", "circular", "symmetric"]
@@ -184,7 +184,7 @@ def _any_rank(in1: Any, in2: Any, mode: Any, method: Any, precision: Any, correl
         border, out = Border(padding, absent=True), module_of(x).empty(shape, dtype)
         if kernel.size > x.size:
             x, kernel, border = swapped(x, kernel, border)
-        fill(x, kernel, border, out, precision)
+        correlate_into(x, kernel, border, out, precision)
     return out if out.ndim else out[()]
 
 
@@ -204,11 +204,11 @@ def _two_axes(
         out = module_of(x).empty(shape, dtype)
         small_first = kernel.size > 2 * x.size > 0
         if (mode == "valid" and kernel.size > x.size) or (small_first and planning.explaining()):
-            fill(*swapped(x, kernel, border), out, precision)
+            correlate_into(*swapped(x, kernel, border), out, precision)
         elif small_first:
-            fill_from_small(x, kernel, border, out, precision)
+            correlate_from_small(x, kernel, border, out, precision)
         else:
-            fill(x, kernel, border, out, precision)
+            correlate_into(x, kernel, border, out, precision)
     return out
 
 

@@ -31,7 +31,7 @@ _COPIES: dict[str, PaddingMode] = {
     "smooth": "replicate",
     "line": "replicate",
 }
-"""The cell that each starts from."""
+"""The padding mode that finds the cell from which each extension is computed."""
 
 
 def extended(

@@ -84,7 +84,7 @@ def oaconvolve(
 def _convolve_along(in1: Any, in2: Any, mode: Any, axes: Any, precision: Any) -> Any:
     first, second, _ = operands(in1, in2)
     one_of("mode", mode, MODES)
-    chosen_precision(precision, "fast")
+    chosen_precision(precision, "fast")  # Only to check it.
     with device_of(first):
         if not (first.size and second.size):
             return module_of(first).empty(0, FLOAT64)
@@ -137,8 +137,8 @@ def _float_dtype(*dtypes: DType) -> DType:
     return np.result_type(*floats)
 
 
-class _Layer(NamedTuple):
-    """A transposed convolution, which is the full one, cropped."""
+class _Transposed(NamedTuple):
+    """The call of `conv_transpose` that does the work. It is the full convolution, cropped."""
 
     order: Shape
     """Of both operands' axes: those of the batch, the groups, the filters, and those that slide."""
@@ -148,10 +148,11 @@ class _Layer(NamedTuple):
     groups: int
     result_shape: Shape
     inverse: Shape
+    """The permutation that undoes `order`."""
 
 
 @caches.cached
-def _layer(x: Shape, kernel: Shape, sliding: Shape, crops: Pairs) -> _Layer:
+def _as_transposed(x: Shape, kernel: Shape, sliding: Shape, crops: Pairs) -> _Transposed:
     others = [axis for axis in range(len(x)) if axis not in sliding]
     batch = [axis for axis in others if kernel[axis] == 1]
     groups = [axis for axis in others if kernel[axis] > 1 and x[axis] > 1]
@@ -159,7 +160,7 @@ def _layer(x: Shape, kernel: Shape, sliding: Shape, crops: Pairs) -> _Layer:
     order = (*batch, *groups, *filters, *sliding)
     count = prod(kernel[axis] for axis in groups)
     outputs = (x[i] + kernel[i] - 1 - sum(pair) for i, pair in zip(sliding, crops, strict=True))
-    return _Layer(
+    return _Transposed(
         order,
         (*(x[axis] for axis in batch), count, *(x[axis] for axis in sliding)),
         (count, prod(kernel[axis] for axis in filters), *(kernel[axis] for axis in sliding)),
@@ -171,18 +172,18 @@ def _layer(x: Shape, kernel: Shape, sliding: Shape, crops: Pairs) -> _Layer:
 
 
 @caches.cached
-def _roles(first: Shape, second: Shape, sliding: Shape, mode: Mode) -> tuple[bool, _Layer]:
-    """Whether the first is the kernel, being the smaller along the sliding axes, and the layer."""
+def _roles(first: Shape, second: Shape, sliding: Shape, mode: Mode) -> tuple[bool, _Transposed]:
+    """Whether `first` is the kernel, as the smaller along the sliding axes; and the call."""
     shape, window = (tuple(sizes[axis] for axis in sliding) for sizes in (first, second))
     sides = zip(window, geometry(shape, window, mode)[0], strict=True)
     crops = tuple((taps - 1 - before, taps - 1 - after) for taps, (before, after) in sides)
     if prod(window) > prod(shape):
-        return True, _layer(second, first, sliding, crops)
-    return False, _layer(first, second, sliding, crops)
+        return True, _as_transposed(second, first, sliding, crops)
+    return False, _as_transposed(first, second, sliding, crops)
 
 
 @caches.cached
-def _bank_takes_fft(layer: _Layer, dtype: DType, device: DeviceName) -> bool:
+def _bank_takes_fft(layer: _Transposed, dtype: DType, device: DeviceName) -> bool:
     arrays = (np.empty(shape, dtype) for shape in (layer.x_shape, layer.weight_shape))
     options: Any = {"padding": layer.crops, "groups": layer.groups, "device": device}
     return explain(conv_transpose, *arrays, **options, precision="fast").algorithm == "fft"
@@ -202,11 +203,8 @@ def _convolved(
         # Short of the FFT, "fast" could run a bank of filters in TF32, which SciPy never does.
         takes_fft = _bank_takes_fft(layer, dtype, "cuda" if on_gpu(x) else "auto")
         precision = "fast" if takes_fft else "full"
-    options: Any = {
-        "padding": layer.crops,
-        "groups": layer.groups,
-        "precision": precision or "fast",
-    }
+    precision = precision or "fast"
+    options: Any = {"padding": layer.crops, "groups": layer.groups, "precision": precision}
     if planning.explaining():
         out = np.empty(layer.result_shape, dtype).transpose(layer.inverse)
         planning.stop(explain(conv_transpose, x, kernel, **options), out)

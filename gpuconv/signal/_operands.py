@@ -20,7 +20,8 @@ Mode = Literal["full", "valid", "same"]
 MODES = get_args(Mode)
 CURE = "convert in1 first, as with in1.astype(float), or to a wider integer dtype"
 _TINY_PRODUCTS = 1 << 20
-"""Each output counts for a hundred more than it has."""
+_OUTPUT_OVERHEAD = 100
+"""What each output costs `np.convolve` besides its products, in products."""
 
 
 def operands(in1: Any, in2: Any) -> tuple[Any, Any, dtypes.DType]:
@@ -58,13 +59,13 @@ def geometry(
             f"but their shapes are {shape} and {window}"
         )
     else:
-        pairs = [(lack, lack) for lack in (max(0, axis.taps - axis.size) for axis in axes)]
+        pairs = [(max(0, axis.taps - axis.size),) * 2 for axis in axes]
     padding = tuple((before, after) for before, after in pairs)
     return padding, tuple(axis.fit(*pair).out for axis, pair in zip(axes, padding, strict=True))
 
 
 def largest(array: Any) -> float:
-    """Of the real and imaginary magnitudes. NaN if there is one."""
+    """The greatest magnitude of any real or imaginary part. NaN if there is one."""
     ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
     return float(np.abs(ends).max())
 
@@ -74,25 +75,29 @@ def is_tiny(first: Any, second: Any, dtype: dtypes.DType, precision: Any) -> boo
     on_host = type(first) is np.ndarray is type(second)
     if not (on_host and first.ndim == 1 and dtype.char in "fdFD" and precision != "reproducible"):
         return False
-    if (first.size + second.size) * (min(first.size, second.size) + 100) > _TINY_PRODUCTS:
+    outputs, taps = first.size + second.size, min(first.size, second.size)
+    if outputs * (taps + _OUTPUT_OVERHEAD) > _TINY_PRODUCTS:
         return False
     return not planning.explaining() and dispatch.request({}).device != "cuda"
 
 
 def convolve_tiny(first: Any, second: Any, mode: Mode, dtype: dtypes.DType) -> Any:
-    ((before, _),), (outputs,) = geometry(first.shape, second.shape, mode)
+    [(before, _)], [outputs] = geometry(first.shape, second.shape, mode)
     full = np.convolve(first.astype(dtype, copy=False), second.astype(dtype, copy=False))
     return full[len(second) - 1 - before :][:outputs]
 
 
 def swapped(x: Any, kernel: Any, border: Border) -> tuple[Any, Any, Border]:
-    """The sums over real cells, from sliding `x` over a larger kernel, which is less work."""
+    """The operands and border that slide `x` over a larger kernel instead, which is less work.
+
+    The sums are the same, if the border of `x` is absent.
+    """
     along = zip(x.shape, kernel.shape, border.padding, strict=True)
     padding = [(before + n - taps, after + n - taps) for n, taps, (before, after) in along]
     return filters.flipped(beside(kernel, x)), filters.flipped(x), Border(padding, absent=True)
 
 
-def fill(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
+def correlate_into(x: Any, kernel: Any, border: Border, out: Any, precision: Precision) -> None:
     """Correlate into a new array. Sums have its precision, as SciPy's do."""
     try:
         filters.correlate(x, kernel, border, out, precision, as_float64=False, fresh=True)

@@ -44,7 +44,9 @@ _PERIODS = 8
 """Fewer do not repay writing out a bank that is too large to keep."""
 _BLOCK_CELLS = 1 << 17
 _KEPT_CELLS = 1 << 17
+"""In a bank that is remembered."""
 _MOST_CELLS = 1 << 23
+"""In any temporary."""
 
 
 class Rates(NamedTuple):
@@ -55,6 +57,7 @@ class Rates(NamedTuple):
 
     @property
     def period(self) -> int:
+        """After how many outputs the same taps come again."""
         return self.up // gcd(self.up, self.down)
 
     def reach(self, outputs: range, taps: int) -> range:
@@ -65,6 +68,7 @@ class Rates(NamedTuple):
         return range(oldest - ceil_div(taps, self.up) + 1, newest + 1)
 
     def starting_at(self, output: int, cell: int) -> "Rates":
+        """The rates for a part of the result and of the signal that start here."""
         return self._replace(first=self.first + output * self.down - cell * self.up)
 
 
@@ -86,14 +90,14 @@ def resample(x: Any, h: Any, rates: Rates, out: Any, precision: Precision) -> No
 
 
 def _on_cpu(x: Array, h: Array, rates: Rates, out: Array, precision: Precision) -> None:
-    """The quick ways multiply some zeros, which may spread a NaN or an Inf. That is then mended."""
+    """The quick ways multiply some zeros, which may spread a NaN or an Inf. Those are redone."""
     if precision != "reproducible" and _is_short(x, h, rates):
-        clean = _slide_signals(x, h, rates, out)
+        no_nan = _slide_signals(x, h, rates, out)
     elif precision != "reproducible" and (bank := _bank_for(h, rates, out)):
-        clean = _multiply_bank(x, bank, out)
+        no_nan = _multiply_bank(x, bank, out)
     else:
         return _gather(x, h, rates, out, precision)
-    if not clean:
+    if not no_nan:
         _gather(x, h, rates, out, precision, only_nans=True)
 
 
@@ -103,6 +107,7 @@ def _is_short(x: Any, h: Any, rates: Rates) -> bool:
 
 
 def _decimates(x: Any, h: Any, rates: Rates) -> bool:
+    """Whether every output meets the same taps."""
     return rates.period == 1 and rates.first % rates.up < len(h) and not _is_short(x, h, rates)
 
 
@@ -111,17 +116,17 @@ def _has_nan(array: Array) -> bool:
 
 
 def _slide_signals(x: Array, h: Array, rates: Rates, out: Array) -> bool:
-    """Exchange the roles: each signal is a dilated filter over `h`. Says if there is no NaN."""
+    """Exchange the roles: each signal is a dilated filter over `h`. True if no sum is NaN."""
     (up, down, first), size, outputs = rates, x.shape[-1], out.shape[-1]
     padding = (size - 1) * up - first, first + (outputs - 1) * down + 1 - len(h)
-    batch, clean = x.shape[:-1], True
+    batch, no_nan = x.shape[:-1], True
     for block in cut(box(batch), block_shape(batch, limit=_MOST_CELLS / max(size, outputs))):
         rows = slices(block)
         signals = x[rows][..., ::-1].astype(out.dtype).reshape(-1, 1, size)
         sums = conv(h[None], signals, stride=down, padding=[padding], dilation=up)
         out[rows] = sums.reshape(out[rows].shape)
-        clean &= not _has_nan(np.ascontiguousarray(sums))
-    return clean
+        no_nan &= not _has_nan(np.ascontiguousarray(sums))
+    return no_nan
 
 
 def stop_with_plan(
@@ -131,10 +136,13 @@ def stop_with_plan(
     if _decimates(x, h, rates):
         planning.stop(_decimate(explain, x, h, rates, out, precision), result)
     alike = _decimate(explain, x, h[:: rates.up], Rates(1, 1, 0), out, precision)
-    alike = replace(
-        alike, device="cuda" if on_gpu(x) or dispatch.request({}).device == "cuda" else "cpu"
+    device = "cuda" if on_gpu(x) or dispatch.request({}).device == "cuda" else "cpu"
+    planning.stop(
+        replace(alike, device=device),
+        result,
+        "polyphase",
+        "neighbouring outputs meet different taps",
     )
-    planning.stop(alike, result, "polyphase", "neighbouring outputs meet different taps")
 
 
 def _decimate(
@@ -150,7 +158,7 @@ def _decimate(
 
 
 def _windows(h: Array, rates: Rates, outputs: Array) -> tuple[Array, Array, Array]:
-    """For each output: its first cell, its taps by cell, and whether the first is past `h`."""
+    """For each output: its first cell, each cell's tap, and whether the first cell has none."""
     length = ceil_div(len(h), rates.up)
     newest, phase = np.divmod(rates.first + outputs * rates.down, rates.up)
     numbers = phase[:, None] + rates.up * np.arange(length - 1, -1, -1)
@@ -207,13 +215,13 @@ def _kept_bank(h: bytes, h_dtype: DType, *arguments: Any) -> _Bank:
 
 
 def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
-    """Copy out each set's windows, and multiply them on BLAS. Says whether there is no NaN."""
+    """Copy out each set's windows, and multiply them on BLAS. True if no sum is NaN."""
     sets, width, filters = bank.weights.shape
     extents = (*out.shape[:-1], ceil_div(out.shape[-1], bank.outputs))
     cells = max(sets * (width + filters), bank.stride + width)  # For each period.
     periods = max(_BLOCK_CELLS // cells, min(2 * _PERIODS, _MOST_CELLS // cells))
     shape = block_shape(extents, limit=periods, order=memory_order(out))
-    spoilt = []
+    with_nan = []
 
     def work(block: Block, _: Scratch) -> None:
         rows, some = slices(block[:-1]), block[-1]
@@ -224,7 +232,7 @@ def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
         sums = np.empty((len(windows), sets, filters), out.dtype)
         blas.matmul(windows.swapaxes(0, 1), bank.weights, sums.swapaxes(0, 1))
         if _has_nan(sums):
-            spoilt.append(block)
+            with_nan.append(block)
         in_order = sums.reshape(len(sums), -1)[:, : bank.outputs].reshape(*held.shape[:-1], -1)
         target = out[rows][..., some.start * bank.outputs : some.stop * bank.outputs]
         target[...] = in_order[..., : target.shape[-1]]
@@ -233,7 +241,7 @@ def _multiply_bank(x: Array, bank: _Bank, out: Array) -> bool:
     run_blocks(
         work, list(cut(box(extents), shape)), threads, 3 * out.itemsize * prod(shape) * cells
     )
-    return not spoilt
+    return not with_nan
 
 
 def _windows_at(cells: Array, starts: Array, width: int) -> Array:

@@ -237,11 +237,12 @@ def _as_one_matrix(x: Any, h: Any, rates: Rates, out: Any, mode: Any, precision:
     if all(map(all_finite, real_parts(out))):
         return
     for rows in row_blocks(x.shape, _COPIED_CELLS // max(effects.shape)):
-        spoilt = ~np.isfinite(out[rows]).all(axis=-1)  # These rows' zeros may have spread a NaN.
-        if spoilt.any():
-            mended = out[rows][spoilt]
-            _with_ends(x[rows][spoilt], h, rates, mended, mode, 0, precision)
-            out[rows][spoilt] = mended
+        # The matrix's zeros may have spread a NaN or an Inf along these rows.
+        not_finite = ~np.isfinite(out[rows]).all(axis=-1)
+        if not_finite.any():
+            redone = out[rows][not_finite]
+            _with_ends(x[rows][not_finite], h, rates, redone, mode, 0, precision)
+            out[rows][not_finite] = redone
 
 
 def _with_ends(
@@ -283,9 +284,7 @@ def _around_level(x: Any, h: Any, rates: Rates, out: Any, level: Any, precision:
     """Resample the signal's difference from a level."""
     for rows, some in _blocks(out, range(out.shape[-1]), len(h), rates):
         cells = cells_read(rates.reach(some, len(h)), x.shape[-1], "zeros")
-        difference, target = (
-            x[rows][..., as_slice(cells)] - level[rows],
-            out[rows][..., as_slice(some)],
-        )
+        difference = x[rows][..., as_slice(cells)] - level[rows]
+        target = out[rows][..., as_slice(some)]
         resample(difference, h, rates.starting_at(some.start, cells.start), target, precision)
         target += level[rows]
