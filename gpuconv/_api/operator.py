@@ -22,10 +22,12 @@ from .operations import explain
 
 _RANKS = "", "1d", "2d", "3d"
 _ADJOINTS = {
-    **{getattr(convolution, f"conv{r}"): getattr(gradients, f"conv_grad_input{r}") for r in _RANKS},
-    **{
-        getattr(convolution, f"conv_transpose{r}"): getattr(convolution, f"conv{r}") for r in _RANKS
-    },
+    getattr(convolution, forward + rank): getattr(module, adjoint + rank)
+    for forward, module, adjoint in (
+        ("conv", gradients, "conv_grad_input"),
+        ("conv_transpose", convolution, "conv"),
+    )
+    for rank in _RANKS
 }
 _SHARED_WITH_ADJOINT = "stride", "dilation", "groups", "channels_last", "precision", "device"
 
@@ -38,7 +40,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 def _own_copy(name: str, value: Any) -> Any:
-    """On the host. A list stays one, so that it goes on taking each input's precision."""
+    """A copy on the host. A list stays one, so that it goes on taking each input's precision."""
     if value is None:
         return None
     array = _array(name, value)
@@ -102,10 +104,8 @@ class Operator:
         weight, adjoint = self._beside(array)[0], _ADJOINTS[self._function]
         shared = {name: options[name] for name in _SHARED_WITH_ADJOINT if name in options}
         # An algorithm that was named for one direction may be unable to run the other.
-        shared |= {
-            "algorithm": "tune" if options.get("algorithm") == "tune" else "auto",
-            "out": out,
-        }
+        algorithm = "tune" if options.get("algorithm") == "tune" else "auto"
+        shared |= {"algorithm": algorithm, "out": out}
         if self.plan.problem.transposed:
             pairs = [(a.before, a.reach.stop - a.size) for a in self.plan.problem.axes]
             result = adjoint(array, _conjugate(weight), padding=pairs, **shared)
@@ -153,17 +153,18 @@ class Operator:
 
     def _beside(self, x: Any) -> list[Any]:
         """The weight and the bias as constants, on the device that will work on `x`."""
-        key = x.dtype, None if type(x) is np.ndarray else x.device.id
-        if key not in self._placed:
+        index = None if type(x) is np.ndarray else x.device.id
+        if (key := (x.dtype, index)) not in self._placed:
             arrays = self._as_arrays(x)
-            if key[1] is not None and dispatch.request(self._options).device != "cpu":
+            if index is not None and dispatch.request(self._options).device != "cpu":
                 gpu = runtime.require()
-                with gpu.on_device(key[1]):
+                with gpu.on_device(index):
                     arrays = [None if a is None else on_gpu_for_good(gpu, a) for a in arrays]
             self._placed[key] = arrays
         return self._placed[key]
 
     def _as_arrays(self, x: Any) -> list[Any]:
+        """The weight and the bias as constants on the host. Lists take the precision of `x`."""
         key = x.dtype if any(isinstance(given, list) for given in self._weights) else None
         if key not in self._on_host:
             arrays = adopt(("x", "weight", "bias"), (x, *self._weights))[1:]

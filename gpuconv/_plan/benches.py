@@ -43,9 +43,11 @@ class Rig(NamedTuple):
     """Seeded operands, on which configurations are run side by side."""
 
     build: Callable[[Iterable[Configuration]], list[Callable[[], None]]]
+    """Makes a function that runs each configuration."""
     results: Callable[[Callable[[], None]], list[Array]]
     """Runs one on blank results, and returns those as flat host arrays."""
     elapsed: Callable[[Callable[[], None]], float]
+    """Runs one, and returns its seconds."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class CpuBench:
         ):
             if shape is not None:
                 last = problem.channels_last and role not in ("weight", "bias")
-                arrays[role] = empty_planes(_NumPy(), shape, dtype, last)
+                arrays[role] = empty_planes(np, shape, dtype, last)
                 arrays[role][...] = seeded(problem, prod(shape), dtype, len(arrays)).reshape(shape)
         written = [arrays[role] for role in (problem.result, "indices") if role in arrays]
 
@@ -97,11 +99,6 @@ class CpuBench:
             results,
             elapsed,
         )
-
-
-class _NumPy:
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        return np.empty(shape, dtype)
 
 
 @dataclass(frozen=True)
@@ -128,7 +125,7 @@ class GpuBench:
         return algorithms.configurations(self.gpu.card(), self.job, thorough)
 
     def trusts(self, algorithm: str, check: bool) -> bool | None:
-        """None if nobody knows yet."""
+        """Whether it passes its self-check on this GPU. None if that has not been run."""
         return selfcheck.verdict(self.gpu, algorithm, self.problem, check)
 
     def machine(self) -> object:
@@ -144,6 +141,7 @@ class GpuBench:
         """Its operands have the strides and the alignment of the call's own."""
         gpu, cupy, memory, arrays = self.gpu, self.gpu.cupy, [], []
         for tensor in self.slots:
+            # The offset in a new buffer at which the tensor has its own address modulo 16.
             start = (tensor.skew + tensor.extent.start) % 16 - tensor.extent.start
             cells = (start + tensor.extent.stop) // tensor.dtype.itemsize + 1
             memory.append(gpu.upload(seeded(self.problem, cells, tensor.dtype, tensor.slot)))

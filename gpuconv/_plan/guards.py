@@ -31,7 +31,7 @@ Check = Callable[[Call, dict[str, Any]], None]
 
 @cache
 def vetted(describe: Callable[..., Call]) -> Callable[..., Call]:
-    """For a call on arrays, or copies of arrays, that have passed their checks already."""
+    """The same description without the checks of values, for arrays that have passed them."""
     return lambda *args: replace(describe(*args), vetted=True)
 
 
@@ -39,7 +39,7 @@ def guarded(call: Call, arrays: Sequence[Any], step: Step) -> Step:
     """The step for arrays like these, after whichever checks the call needs. Most need none."""
     if call.vetted:
         return step
-    checks: list[Check] = [_check_weights] * call.rescales
+    checks: list[Check] = [_check_weights] if call.rescales else []
     if "unpool" in call.problem.kind:
         checks.append(_check_indices)
     bounds = overflow.dtype_bounds(call.problem)

@@ -51,6 +51,7 @@ def _filler(
     """A function of the arrays and results that arranges them as operands and runs the problem."""
     views = call.views([array.shape for array in examples[: len(call.roles)]])
     batch = call.batch_axes()
+    # Batch axes that do not merge into one make `reshape` copy.
     scattered = call.problem.result != "weight" and any(
         view.role not in ("weight", "bias")
         and merged_stride(array.shape[:batch], array.strides[:batch]) is None

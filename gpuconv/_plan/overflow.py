@@ -34,7 +34,7 @@ _PART_BYTES = 16 << 20
 
 
 def dtype_bounds(problem: Problem) -> dict[str, int]:
-    """Empty unless the problem has integer sums."""
+    """The `Bounds` that the dtypes set. There are none unless the problem has integer sums."""
     sums = not problem.pooling or problem.kind == "max_pool_grad"
     if not sums or problem.dtype != INT64 or 0 in getattr(problem.shapes, problem.result):
         return {}
@@ -52,7 +52,7 @@ def largest(array: Any) -> int:
 
 
 def terms(problem: Problem) -> int:
-    """No cell of the result sums more, even once its padding is folded."""
+    """The most terms in any cell of the result, once its padding is folded."""
     if problem.adaptive:
         return most_met(windows_over_cells(problem))
     folded = (axis for axis in problem.axes if problem.transposed and axis.mode != "zeros")
@@ -66,7 +66,7 @@ def _largest_sum(count: int, bounds: Bounds) -> int:
 
 
 def is_possible(count: int, bounds: Bounds) -> bool:
-    """For sums of so many terms."""
+    """Whether a sum of so many terms within these bounds could pass int64."""
     return _largest_sum(count, bounds) >= _LIMIT
 
 
@@ -85,6 +85,7 @@ def check(problem: Problem, operands: Operands[Any], bounds: Bounds, gpu: Runtim
 
 
 def _judge(bounds: Bounds, evaluate: Evaluate, problem: Problem, operands: Operands[Any]) -> None:
+    """Raise unless float64 estimates of the sums, and if need be the sums, show that they fit."""
     in_floats = problem.but(**{problem.result: FLOAT64})
     rounding = (terms(problem) + 4) * 2.0**-52
     error = rounding * _largest_sum(terms(problem), bounds)

@@ -21,7 +21,7 @@ from .selection import Selection
 
 
 def bench(call: Call, arrays: Sequence[Any], out: Any, gpu: Runtime) -> GpuBench:
-    """Slots hold the arrays, then the result, then any indices."""
+    """A call on these GPU arrays. Its slots hold them, then the result, then any indices."""
     for array in (*arrays, *([] if out is None else [out])):
         _check_readable(array)
     tensors = [Tensor.like(slot, array) for slot, array in enumerate(arrays)]
@@ -74,7 +74,7 @@ def _check_readable(array: Any) -> None:
 
 
 def _arranged(view: View, tensor: Tensor, call: Call) -> Tensor | None:
-    """None if the batch axes do not merge."""
+    """The tensor with the axes of its operand, or None if its batch axes do not merge."""
     reshaped = (tensor.transpose(*view.order) if view.order else tensor).reshaped(view.shape)
     return reshaped and reshaped.broadcast_to(getattr(call.problem.shapes, view.role))
 

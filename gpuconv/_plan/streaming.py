@@ -27,8 +27,8 @@ from .selection import Selection
 
 PART_BYTES = 16 << 20
 """About a millisecond of copying: long beside a launch, and short beside a large call."""
-_FREE_SHARE = 4
-"""Operands may take this fraction of the free memory, inverted: packing needs room too."""
+_FREE_SHARE = 1 / 4
+"""Of the free memory, for the operands of all lanes. Packing needs room too."""
 _SMALLEST_PART = 1 << 12
 
 
@@ -51,7 +51,7 @@ def streamed(gpu: Runtime, problem: Problem, configuration: Configuration, force
         gpu.start()
         if indivisible:
             return run_in_parts(problem, operands, problem.nbytes, run_part)
-        share = gpu.free_bytes() // (_FREE_SHARE * LANES)
+        share = int(gpu.free_bytes() * _FREE_SHARE) // LANES
         limit = max(_SMALLEST_PART, min(part_bytes(problem), share))
         with suppress(MemoryError):
             return run_in_parts(problem, operands, limit, run_part, partial(in_lanes, gpu))

@@ -19,8 +19,8 @@ from gpuconv._cuda.selfcheck import TENSOR_CORES
 from .benches import Bench, Rig
 
 MOST_TIMED = 12
-_DOUBT = 5
-"""How many times dearer than the best the model may think a configuration that is still timed."""
+_MAX_COST_RATIO = 5
+"""A configuration is timed only if it is modelled to cost at most this many times the best."""
 _AFFORDABLE_SECONDS = 1.0
 """The longest that `direct` may be modelled to take, to serve as the reference."""
 _TRANSFORMS = "fft", "winograd"
@@ -92,13 +92,13 @@ def winner(
 
 def promising(listed: Sequence[Configuration]) -> list[Configuration]:
     """Each algorithm's best, the rest of the menus, and a spread of what is on none."""
-    limit = _DOUBT * min(one.seconds for one in listed)
+    limit = _MAX_COST_RATIO * min(one.seconds for one in listed)
     menus = [one for one in listed if one.on_menu and one.seconds <= limit]
     firsts = {one.algorithm: one for one in reversed(menus)}.values()
     menus = sorted(menus, key=lambda one: one not in firsts)[:MOST_TIMED]
     others = [one for one in listed if not one.on_menu and one.seconds <= limit / 2]
     room = min(MOST_TIMED - len(menus), len(others))
-    # Squares put more of them near the top.
+    # Ranks that grow as squares take more of the cheaper ones.
     places = {max(n, n * n * len(others) // room**2) for n in range(room)}
     return [*menus, *(others[place] for place in sorted(places))]
 
@@ -111,7 +111,7 @@ def _reference(listed: Sequence[Configuration]) -> Configuration:
 
 
 def measure(rig: Rig, configuration: Configuration, run: Callable[[], None]) -> float:
-    """The clock: the best of a few runs."""
+    """A configuration's seconds: the best of a few runs."""
     times = [rig.elapsed(run)]
     while len(times) < _REPEATS and sum(times) < _ENOUGH_SECONDS:
         times.append(rig.elapsed(run))
@@ -143,12 +143,14 @@ def _agree(problem: Problem, found: list[Array], wanted: list[Array]) -> bool:
     (values, *indices), (right, *right_indices) = found, wanted
     if not all(map(np.array_equal, indices, right_indices)):
         return False
-    share = 1e-3 if problem.precision == "fast" else 1e-5
-    last_place = 2**-7 * is_half(values.dtype) * (problem.precision == "fast" or problem.pooling)
-    tie = is_whole(values.dtype) and not is_whole(problem.dtype)
+    fast = problem.precision == "fast"
+    of_largest = 1e-3 if fast else 1e-5
+    last_place = 2**-7 if is_half(values.dtype) and (fast or problem.pooling) else 0
+    # Floats that are rounded into integers may fall on either side of a half.
+    tie = 1 if is_whole(values.dtype) and not is_whole(problem.dtype) else 0
     for start in range(0, len(values), _COMPARED_CELLS):
         ours, theirs = (a[start : start + _COMPARED_CELLS].astype(complex) for a in (values, right))
         largest = np.nanmax(np.abs(theirs), initial=1)
-        if not np.allclose(ours, theirs, last_place, share * largest + tie, equal_nan=True):
+        if not np.allclose(ours, theirs, last_place, of_largest * largest + tie, equal_nan=True):
             return False
     return True

@@ -21,13 +21,13 @@ from gpuconv._core.geometry import Axis, as_slice
 from gpuconv._core.problem import Shape
 from gpuconv._filters.devices import device_of, module_of
 
-from ._halos import Block, Piece, blocks, output_ranges, thickened
+from ._halos import Fragment, Segment, output_ranges, segments, thickened
 from ._operands import plain_chunk
 
 Index = tuple[slice, ...]
 Key = tuple[Any, ...]
-Task = Callable[[Sequence[Block]], Callable[..., Any]]
-"""From a block's place along each axis to the function that computes it from its input."""
+BlockFunctions = Callable[[Sequence[Segment]], Callable[..., Any]]
+"""From a block's segments to the function that computes it from its input."""
 
 
 def _cut(indices: Sequence[Index], chunk: Any) -> tuple[Any, ...]:
@@ -36,19 +36,19 @@ def _cut(indices: Sequence[Index], chunk: Any) -> tuple[Any, ...]:
     return tuple(array[index].copy() for index in indices)
 
 
-class _Halos:
+class _HaloCutter:
     """One task for each chunk cuts all that other blocks need of it.
 
-    A task for each piece would make 27 a chunk in a volume, and the scheduler the bottleneck.
+    A task for each fragment would make 27 a chunk in a volume, and the scheduler the bottleneck.
     """
 
     def __init__(self, x: Any, name: str) -> None:
         self._x, self._name = x, name
         self._cuts: dict[Shape, dict[tuple[range, ...], int]] = {}
 
-    def locate(self, piece: Sequence[Piece]) -> tuple[Key, Index | int]:
-        """The task whose result holds a piece, and the piece's index in that result."""
-        chunk, cells, _ = zip(*piece, strict=True)
+    def locate(self, fragment: Sequence[Fragment]) -> tuple[Key, Index | int]:
+        """The task whose result holds a fragment, and the fragment's index in that result."""
+        chunk, cells, _ = zip(*fragment, strict=True)
         sizes = (along[number] for along, number in zip(self._x.chunks, chunk, strict=True))
         if 2 * prod(map(len, cells)) >= prod(sizes):
             return (self._x.name, *chunk), tuple(map(as_slice, cells))
@@ -72,34 +72,40 @@ def _compute(
     sources: Sequence[Any],
     *parameters: Any,
 ) -> Any:
-    """Join the pieces, which have these lengths along each axis, and compute the block."""
-    pieces = [
+    """Join the fragments, which have these lengths along each axis, and compute the block."""
+    fragments = [
         source[index] if isinstance(index, int) else plain_chunk(source)[(*index, ...)]
         for source, index in zip(sources, indices, strict=True)
     ]
-    block = pieces[0]
+    block = fragments[0]
     shape = tuple(map(sum, lengths))
     if block.shape != shape:
         spans = ([slice(*p) for p in pairwise(accumulate(each, initial=0))] for each in lengths)
-        dtype = np.result_type(*{piece.dtype for piece in pieces})  # Dask lets chunks differ.
+        dtype = np.result_type(
+            *{fragment.dtype for fragment in fragments}
+        )  # Dask lets chunks differ.
         with device_of(block):
             block = module_of(block).empty(shape, dtype)
-            for place, piece in zip(product(*spans), pieces, strict=True):
-                block[place] = piece
+            for place, fragment in zip(product(*spans), fragments, strict=True):
+                block[place] = fragment
     return function(block, *parameters)
 
 
 def _map_blocks(
-    name: str, x: Any, grid: Sequence[Sequence[Block]], task: Task, parameters: Sequence[Any] = ()
+    name: str,
+    x: Any,
+    grid: Sequence[Sequence[Segment]],
+    task: BlockFunctions,
+    parameters: Sequence[Any] = (),
 ) -> HighLevelGraph:
-    halos = _Halos(x, f"halo-{name}")
+    halos = _HaloCutter(x, f"halo-{name}")
     keys = [key for parameter in parameters for key in flatten(parameter.__dask_keys__())]
     layer: dict[Any, Any] = {}
     for numbered in product(*map(enumerate, grid)):
         position, block = [number for number, _ in numbered], [along for _, along in numbered]
-        pieces = product(*(along.pieces for along in block))
-        sources, indices = zip(*map(halos.locate, pieces), strict=True)
-        lengths = [tuple(piece.length for piece in along.pieces) for along in block]
+        fragments = product(*(along.fragments for along in block))
+        sources, indices = zip(*map(halos.locate, fragments), strict=True)
+        lengths = [tuple(fragment.length for fragment in along.fragments) for along in block]
         compute = partial(_compute, task(block), lengths, indices)
         layer[name, *position] = compute, list(sources), *keys
     layer |= halos.tasks()
@@ -112,7 +118,7 @@ def _rechunked(x: Any, chunks: tuple[Shape, ...]) -> Any:
         return x
     cellwise = [Axis(size, 1, out=size) for size in x.shape]
     grid = [
-        blocks(axis, old, output_ranges(axis, new))
+        segments(axis, old, output_ranges(axis, new))
         for axis, old, new in zip(cellwise, x.chunks, chunks, strict=True)
     ]
     name = f"rechunk-{tokenize(x, chunks)}"
@@ -126,7 +132,7 @@ def map_windows(
     name: str,
     x: Any,
     axes: Sequence[Axis],
-    task: Task,
+    task: BlockFunctions,
     dtypes: Sequence[DType],
     parameters: Sequence[Any] = (),
     widths: Sequence[int] | None = None,
@@ -156,7 +162,7 @@ def map_windows(
 
     source = _rechunked(x, tuple(map(thickened, axes, x.chunks)))
     outputs = ranges(source.chunks)
-    grid = list(map(blocks, axes, source.chunks, outputs))
+    grid = list(map(segments, axes, source.chunks, outputs))
     metas = [meta_from_array(x, dtype=dtype) for dtype in dtypes]
     graph = _map_blocks(name, source, grid, task, parameters)
     results = [da.Array(graph, name, sizes(outputs), meta=metas[0])]

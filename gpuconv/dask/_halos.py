@@ -14,7 +14,7 @@ from gpuconv._core.patches import padding_runs
 from gpuconv._core.problem import Shape
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """Cells of one chunk that lie next to each other in a block."""
 
     chunk: int
@@ -24,15 +24,15 @@ class Piece(NamedTuple):
     """In the block. It exceeds ``len(cells)`` where one cell is repeated."""
 
 
-class Block(NamedTuple):
-    """Consecutive outputs, and the input from which the core gives exactly those."""
+class Segment(NamedTuple):
+    """One axis of a block: consecutive outputs, and the input from which the core gives those."""
 
     outputs: range
-    pieces: list[Piece]
+    fragments: list[Fragment]
     padding: tuple[int, int]
     """What is left for the core to add."""
     start: int
-    """The position of the first piece in the whole axis."""
+    """The position of the first fragment in the whole axis."""
 
 
 def thickened(axis: Axis, chunks: Shape) -> Shape:
@@ -59,29 +59,31 @@ def output_ranges(axis: Axis, chunks: Shape) -> list[range]:
     return [range(*pair) for pair in pairwise(cuts)]
 
 
-def blocks(axis: Axis, chunks: Shape, outputs: Sequence[range]) -> list[Block]:
+def segments(axis: Axis, chunks: Shape, outputs: Sequence[range]) -> list[Segment]:
     edges = list(accumulate(chunks, initial=0))
-    return [_block(axis, run, edges) for run in outputs]
+    return [_segment(axis, run, edges) for run in outputs]
 
 
-def _block(axis: Axis, outputs: range, edges: list[int]) -> Block:
+def _segment(axis: Axis, outputs: range, edges: list[int]) -> Segment:
     part = axis.part(outputs)
     first, end = part.reach.start, part.end
     runs = padding_runs(range(first, end), axis.size, axis.mode)
-    pieces = [piece for run in runs for piece in _by_chunk(*run, edges)]
+    fragments = [fragment for run in runs for fragment in _by_chunk(*run, edges)]
     if axis.mode != "zeros":
-        return Block(outputs, pieces, (0, 0), first)
+        return Segment(outputs, fragments, (0, 0), first)
     start, stop = (min(max(edge, first), end) for edge in (0, axis.size))
     # A block of nothing but padding still takes its dtype and its device from a chunk.
-    return Block(outputs, pieces or [Piece(0, range(0), 0)], (start - first, end - stop), start)
+    return Segment(
+        outputs, fragments or [Fragment(0, range(0), 0)], (start - first, end - stop), start
+    )
 
 
-def _by_chunk(positions: range, cells: range, edges: list[int]) -> Iterator[Piece]:
+def _by_chunk(positions: range, cells: range, edges: list[int]) -> Iterator[Fragment]:
     """The cells that some positions stand for, cut where the chunks are."""
     repeats = len(positions) // len(cells)
     while cells:
         chunk = bisect_right(edges, cells.start) - 1
         low, high = edges[chunk], edges[chunk + 1]
         own = cells[: len(range(cells.start, high if cells.step > 0 else low - 1, cells.step))]
-        yield Piece(chunk, range(own.start - low, own.stop - low, own.step), len(own) * repeats)
+        yield Fragment(chunk, range(own.start - low, own.stop - low, own.step), len(own) * repeats)
         cells = cells[len(own) :]

@@ -26,8 +26,8 @@ from gpuconv._core.geometry import Axis, sources
 from gpuconv._core.problem import Pairs, Shape
 from gpuconv._filters.devices import device_of, module_of, on_host
 
-from ._graph import Task, map_windows
-from ._halos import Block
+from ._graph import BlockFunctions, map_windows
+from ._halos import Segment
 from ._operands import as_given, checked, plain_chunk, refuse_destination
 
 
@@ -37,7 +37,7 @@ def _hollow(value: Any) -> Any:
     return np.broadcast_to(np.zeros((), value.dtype), value.shape) if lazy else value
 
 
-class _Call:
+class _LazyCall:
     """A checked call of the core on all of a Dask array, and where its axes are in that array."""
 
     def __init__(self, name: str, rank: int | None, x: Any, *filters: Any, **options: Any) -> None:
@@ -54,16 +54,16 @@ class _Call:
         last = int(options.get("channels_last", False) and x.ndim > self.problem.rank)
         self.spatial = slice(x.ndim - last - self.problem.rank, x.ndim - last)
         self.channel = x.ndim - 1 if last else self.spatial.start - 1
-        """Negative for a bare image."""
+        """The channel axis, or -1 for a bare image."""
 
-    def on_block(self, block: Sequence[Block]) -> Callable[..., Any]:
+    def on_block(self, block: Sequence[Segment]) -> Callable[..., Any]:
         """The call for one block, which already holds any padding that is not zeros."""
         padding: Pairs = tuple(along.padding for along in block[self.spatial])
         options = {**self._options, "padding": padding}
         options.pop("padding_mode", None)
         return partial(self._function, **options)
 
-    def map(self, task: Task, filters: Sequence[Any] = ()) -> Any:
+    def map(self, task: BlockFunctions, filters: Sequence[Any] = ()) -> Any:
         x, problem = self._x, self.problem
         axes, widths = [Axis(size, 1, out=size) for size in x.shape], [1] * x.ndim
         axes[self.spatial] = problem.axes
@@ -141,17 +141,13 @@ def _conv(
     (((2, 2, 2),), array([10., 21., 32., 43., 54.,  5.]))
     """
     filters = _filters(checked("x", x), weight, bias)
-    options: dict[str, Any] = {
-        "stride": stride,
-        "padding": padding,
-        "dilation": dilation,
-        "groups": groups,
-    }
-    options |= {"padding_mode": padding_mode, "activation": activation, "nan_policy": nan_policy}
-    call = _Call("conv", rank, x, *filters, **options, **common)
+    options: dict[str, Any] = {"stride": stride, "dilation": dilation, "groups": groups}
+    options |= {"padding": padding, "padding_mode": padding_mode}
+    options |= {"activation": activation, "nan_policy": nan_policy}
+    call = _LazyCall("conv", rank, x, *filters, **options, **common)
     bare = filters[0].ndim == rank
 
-    def task(block: Sequence[Block]) -> Callable[..., Any]:
+    def task(block: Sequence[Segment]) -> Callable[..., Any]:
         if bare:
             return call.on_block(block)
         own = block[call.channel].outputs
@@ -176,9 +172,9 @@ def _locate(
 
 
 def _pool(name: str, rank: int | None, x: Any, **options: Any) -> Any:
-    call = _Call(name, rank, checked("x", x), **options)
+    call = _LazyCall(name, rank, checked("x", x), **options)
 
-    def with_indices(block: Sequence[Block]) -> Callable[..., Any]:
+    def with_indices(block: Sequence[Segment]) -> Callable[..., Any]:
         starts = tuple(along.start for along in block[call.spatial])
         return partial(_locate, call.on_block(block), starts, call.problem.axes, call.spatial)
 

@@ -27,7 +27,7 @@ from gpuconv.ndimage._arguments import is_dtype
 from gpuconv.ndimage._probe import cropped, reach
 
 from ._graph import map_windows
-from ._halos import Block
+from ._halos import Segment
 from ._operands import as_given, checked, refuse_destination
 
 __all__ = ndimage.__all__
@@ -49,7 +49,7 @@ def _filter_block(keep: tuple[slice, ...], block: Any, call: Callable[..., Any])
     return call(block, keep)
 
 
-def _task(block: Sequence[Block]) -> Callable[..., Any]:
+def _task(block: Sequence[Segment]) -> Callable[..., Any]:
     keep = (slice(b.outputs.start - b.start, b.outputs.stop - b.start) for b in block)
     return partial(_filter_block, tuple(keep))
 

@@ -80,6 +80,7 @@ def _transpose_backward(ctx: Any, grad: Tensor, x: Tensor, weight: Tensor) -> Gr
 
 
 def _product_rule(ctx: Any, apply: Any, tangents: Sequence[Any], a: Tensor, b: Tensor) -> Any:
+    """The tangent of ``apply(a, b)``, which is linear in each, plus that of any bias."""
     of_a, of_b, *of_bias = tangents
     no_bias = [None] * len(of_bias)
     if of_a is None and of_b is None:  # Zeros for both: zero times an infinite cell would be NaN.

@@ -50,7 +50,7 @@ def _convolution_of_any_kind(
 
 
 def _with_indices(ours: Function, before_flag: int, *args: Any, **kwargs: Any) -> Any:
-    """These forms give indices whatever their `return_indices` says, if they have one."""
+    """For PyTorch's forms that give indices whatever their `return_indices` says."""
     return ours(*args[:before_flag], **{**kwargs, "return_indices": True})
 
 
@@ -152,7 +152,7 @@ def _leave_to_pytorch(func: Function, args: Sequence[Any], kwargs: Mapping[str, 
         _passing.to_pytorch = False
 
 
-class _Mode(TorchFunctionMode, ContextDecorator):
+class _Redirection(TorchFunctionMode, ContextDecorator):
     def __init__(self, precision: Precision | None, in_backward_pass: bool = False) -> None:
         super().__init__()
         self._precision = precision
@@ -171,7 +171,7 @@ class _Mode(TorchFunctionMode, ContextDecorator):
             with self:
                 return _POOL_INSIDE[func](*args, **kwargs)
         if func in _BACKWARD_PASSES:
-            with _Mode(self._precision, in_backward_pass=True):
+            with _Redirection(self._precision, in_backward_pass=True):
                 return _BACKWARD_PASSES[func](*args, **kwargs)
         if not _is_named(func, *_WORDS) or _passing.to_pytorch:
             return func(*args, **kwargs)
@@ -196,7 +196,7 @@ class _Mode(TorchFunctionMode, ContextDecorator):
         return _in_pytorchs_layout(result, x, rank or x.ndim - 2)
 
 
-def enabled(precision: Precision = "full") -> _Mode:
+def enabled(precision: Precision = "full") -> _Redirection:
     """Send this thread's convolution and pooling to gpuconv, in a `with` block or as a decorator.
 
     Their gradients are then gpuconv's too, wherever they are asked for. A call that gpuconv cannot
@@ -215,10 +215,10 @@ def enabled(precision: Precision = "full") -> _Mode:
     >>> y.grad_fn.name()
     'gpuconv_avg_poolBackward'
     """
-    return _Mode(one_of("precision", precision, get_args(Precision)))
+    return _Redirection(one_of("precision", precision, get_args(Precision)))
 
 
-def disabled() -> _Mode:
+def disabled() -> _Redirection:
     """Leave convolution and pooling to PyTorch again, in a `with` block or as a decorator.
 
     Examples
@@ -229,4 +229,4 @@ def disabled() -> _Mode:
     ...     layer(torch.ones(1, 1, 5, 5)).shape
     torch.Size([1, 1, 3, 3])
     """
-    return _Mode(None)
+    return _Redirection(None)

@@ -27,7 +27,7 @@ _LIBRARY = torch.library.Library("gpuconv", "DEF")
 
 
 @dataclass(frozen=True)
-class _Constants:
+class _NonTensors:
     """The arguments that are not tensors, in a box that `torch.func` does not open."""
 
     shapes: tuple[Any, ...]
@@ -81,24 +81,26 @@ def operator(
     vmap
         A rule of `_vmap`.
     """
-    count, tensors = len(operands.split(",")), operands.count("Tensor")
-    named: Any = namedtuple("Options", [option.split()[-1] for option in options.split(",")])  # type: ignore[misc]
+    count = len(operands.split(","))  # Of the arguments that come before the options.
+    tensors = operands.count("Tensor")
+    fields = [option.split()[-1] for option in options.split(",")]
+    as_options: Any = namedtuple("Options", fields)  # type: ignore[misc]
     _LIBRARY.define(
         f"{name}({operands}, {options}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag, *tags)
     )
     registered = getattr(torch.ops.gpuconv, name).default
 
     def describe(*args: Any) -> Any:
-        return allocate(*args[:count], _keywords(named(*args[count:])))
+        return allocate(*args[:count], _keywords(as_options(*args[count:])))
 
     def run(*args: Any) -> Any:
-        given = _keywords(named(*args[count:]))
+        given = _keywords(as_options(*args[count:]))
         result = allocate(*args[:count], given)
         fill(partial(function, **given), args[:count], result)
         return result
 
-    def call(constants: _Constants, *given: Tensor | None) -> Any:
-        return registered(*given, *constants.shapes, *constants.options)
+    def call(others: _NonTensors, *given: Tensor | None) -> Any:
+        return registered(*given, *others.shapes, *others.options)
 
     class Differentiable(torch.autograd.Function):
         @staticmethod
@@ -112,7 +114,7 @@ def operator(
             ctx.save_for_backward(*saved)
             ctx.save_for_forward(*saved)
             ctx.set_materialize_grads(False)  # Zeros would cost time, and turn Inf into NaN.
-            ctx.shape, ctx.constants, ctx.options = inputs[0].shape, inputs[-1], inputs[-1].options
+            ctx.shape, ctx.others, ctx.options = inputs[0].shape, inputs[-1], inputs[-1].options
 
         @staticmethod
         def backward(ctx: Any, *grads: Any) -> Gradients:
@@ -124,7 +126,7 @@ def operator(
             # PyTorch turns forward mode off in here, which would drop an outer `jvp`'s tangents.
             with forward_ad._set_fwd_grad_enabled(True):
                 saved = [forward_ad.unpack_dual(t, level=0).primal for t in ctx.saved_tensors]
-                return tangent(ctx, partial(call, ctx.constants), tangents[:-1], *saved)
+                return tangent(ctx, partial(call, ctx.others), tangents[:-1], *saved)
 
         @staticmethod
         def vmap(info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
@@ -137,8 +139,8 @@ def operator(
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def differentiate(*args: Any) -> Any:
-        constants = _Constants(args[tensors:count], named(*args[count:]))
-        return node.apply(*args[:tensors], constants)
+        others = _NonTensors(args[tensors:count], as_options(*args[count:]))
+        return node.apply(*args[:tensors], others)
 
     torch.library.register_kernel(registered, ("cpu", "cuda"), run, lib=_LIBRARY)
     torch.library.register_fake(registered, describe, lib=_LIBRARY)

@@ -24,6 +24,7 @@ def _rank_of(name: str, sizes: Any) -> int:
 
 
 def _maxima(plain: Any, with_indices: Any, x: Tensor, return_indices: bool, *options: Any) -> Any:
+    """Run whichever of a maximum's two operators suits the call."""
     if return_indices:
         return with_indices(x, *options)
     if torch.is_grad_enabled() and x.requires_grad:  # The gradient then needs no second search.

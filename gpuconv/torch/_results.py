@@ -57,6 +57,8 @@ def _padded_axes(sizes: Any, taps: Any, stride: Any, padding: Any, dilation: Any
 
 
 def _count_windows(axis: Axis, pair: tuple[Size, Size] | None, ceil_mode: bool) -> Size:
+    """`Axis.fit` for symbols."""
+
     def starts_within(cells: Size) -> Size:
         return (cells + axis.stride - 1) // axis.stride
 
