@@ -96,9 +96,8 @@ def whole_length(axis: Axis) -> int:
 
 def loader(axes: Sequence[Axis], lengths: Sequence[int]) -> Patch:
     """The patch that copies these windows' padded input, cut off at the transforms' lengths."""
-    reaches = (axis.reach[:length] for axis, length in zip(axes, lengths, strict=True))
-    pairs = zip(axes, reaches, strict=True)
-    return Patch([Axis(a.size, 1, before=-r.start, out=len(r), mode=a.mode) for a, r in pairs])
+    pairs = zip(axes, lengths, strict=True)
+    return Patch([axis.cells_at(axis.reach[:length]) for axis, length in pairs])
 
 
 def window_sums(held: Any, axes: Sequence[Axis]) -> Any:

@@ -108,6 +108,10 @@ class Axis(NamedTuple):
         axis = self._replace(before=self.before - outputs.start * self.stride, out=len(outputs))
         return axis._replace(overhang=max(0, axis.reach.stop - self.end))
 
+    def cells_at(self, positions: range) -> "Axis":
+        """The same padded input, with a one-tap window at each of some consecutive positions."""
+        return Axis(self.size, 1, before=-positions.start, out=len(positions), mode=self.mode)
+
     def unfolded(self) -> Self:
         """The same windows on an input that holds `reach`, padding included, as real cells."""
         return self._replace(size=len(self.reach), before=0, mode="zeros")

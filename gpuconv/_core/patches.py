@@ -153,9 +153,6 @@ def wrapped(x: Array, positions: Block) -> Array:
     pairs = list(zip(positions, x.shape, strict=True))
     if all(some.start >= 0 and some.stop <= size for some, size in pairs):
         return x[slices(positions)]
-    axes = [
-        Axis(size, 1, before=-some.start, out=len(some), mode="circular") for some, size in pairs
-    ]
-    patch = Patch(axes)
+    patch = Patch([Axis(size, 1, mode="circular").cells_at(some) for some, size in pairs])
     patch.fill(x, copy := np.empty_like(x, shape=patch.shape))
     return copy

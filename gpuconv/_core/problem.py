@@ -66,6 +66,7 @@ _ABSENT: Operands[Any] = Operands(None, None, None, None, None, None, None)
 
 Run = Callable[[Operands[Any]], None]
 """Runs a problem on NumPy views."""
+Prepare = Callable[["Problem"], Run]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from math import pow
 
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import round_up
+from gpuconv._core.problem import Problem
 
 _MEMORY_BYTE = 0.012e-9
 _COPIED_BYTE = 0.012e-9
@@ -52,6 +53,11 @@ def product(rows: int, terms: int, lanes: int, dtype: DType, dots: bool = False)
     packed = 0 if small else (rows + lanes) * terms
     work = _MULTIPLIED * max(rows, _FEWEST_ROWS) * per_row + _PACKED * packed
     return _PRODUCT + (work + _RESULT_BYTE * rows * lanes) * dtype.itemsize
+
+
+def roughly(problem: Problem, dtype: DType) -> float:
+    """One core's time for a convolution on BLAS, before its blocks are known."""
+    return product(problem.products // 64**2, 64, 64, dtype) + memory(8 * problem.nbytes)
 
 
 def call(work: float, threads: int, blocks: int) -> float:

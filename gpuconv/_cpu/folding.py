@@ -23,6 +23,7 @@ from gpuconv._core.partition import (
     cube_shape,
     cut,
     inside,
+    relative,
     restrict,
     restricted_axes,
     slices,
@@ -43,6 +44,7 @@ Spread = Callable[[Callable[[Block], Any], Iterable[Block]], Iterable[Any]]
 _FEW = 32
 """Positions of padding that are cheaper to add one by one than with `np.add.at` (an estimate)."""
 _SCAN = 1 << 18
+"""Positions of padding that are looked up at a time."""
 
 
 def _next_read(axis: Axis, position: int) -> int:
@@ -105,8 +107,7 @@ def run_each(run: Callable[[Block], None], blocks: Iterable[Block], spread: Spre
 
 def with_padding(x: Array, axes: Sequence[Axis], positions: Block) -> Array:
     """What `x` holds at some positions: a copy, unless they are all real cells."""
-    pairs = zip(axes, positions, strict=True)
-    patch = Patch([Axis(a.size, 1, before=-at.start, out=len(at), mode=a.mode) for a, at in pairs])
+    patch = Patch(list(map(Axis.cells_at, axes, positions)))
     if patch.view is not None:
         return np.asarray(x[patch.view])
     copy = np.empty_like(x, shape=(*x.shape[:3], *patch.shape))
@@ -134,8 +135,7 @@ def gradient_at(
         views = views._replace(values=values)
     x: Array = empty_planes(np, part.shapes.x, dtype, problem.channels_last)
     run(part, views._replace(x=x))
-    own = (range(a.start - b.start, a.stop - b.start) for a, b in zip(block[3:], held, strict=True))
-    return np.asarray(x[trailing(own)])
+    return np.asarray(x[trailing(relative(block[3:], held))])
 
 
 def fold_in_parts(
@@ -149,8 +149,12 @@ def fold_in_parts(
     long = any(folding_needs_runs(axis, dtype) for axis in problem.axes)
     cell_bytes = dtype.itemsize * (8 if long else 1)
 
+    def padded_lengths(shape: Shape) -> list[int]:
+        """The most positions that a block takes at once, along each axis."""
+        return [n + min(halo, 4 * n + 64) for n, halo in zip(shape[3:], halos, strict=True)]
+
     def cost(shape: Shape) -> int:
-        lengths = [n + min(halo, 4 * n + 64) for n, halo in zip(shape[3:], halos, strict=True)]
+        lengths = padded_lengths(shape)
         outputs = (
             min(a.out, n // a.stride + 1) for a, n in zip(problem.axes, lengths, strict=True)
         )
@@ -159,7 +163,7 @@ def fold_in_parts(
 
     limit = max(limit_bytes, 2 * cost((1,) * len(extents)))
     shape = cube_shape(block_shape(extents, cost, limit=limit, order=range(3)), cost, limit, 3)
-    longest = [n + min(halo, 4 * n + 64) for n, halo in zip(shape[3:], halos, strict=True)]
+    longest = padded_lengths(shape)
 
     def stretches(number: int, cells: range) -> Iterator[range]:
         axis = problem.axes[number]

@@ -1,6 +1,5 @@
 """``nan_policy="omit"`` in parts of a bounded size. `_core.missing` has the method."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,11 @@ import numpy as np
 from gpuconv._core import constants, missing
 from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.partition import box, cube_shape, cut, slices, trailing
-from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._core.problem import Operands, Prepare, Problem, Run
 
 from . import huge_windows
 from .parts import forward_part, run_in_parts
 from .results import finish, write
-
-Prepare = Callable[[Problem], Run]
 
 _PART_BYTES, _LARGEST_PART_BYTES = 4 << 20, 16 << 20
 _HUGE_WINDOW = 1 << 21

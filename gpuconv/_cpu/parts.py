@@ -83,9 +83,9 @@ def _part_bytes(problem: Problem, shape: Shape) -> int:
             axes.append(axis._replace(size=min(axis.size, length + halo)))
         else:
             axis = axis._replace(out=length)
-            held = (
-                len(axis.reach) if problem.pooling else min(len(axis.reach), 2 * axis.taps * length)
-            )
+            held = len(axis.reach)
+            if not problem.pooling:  # A patch leaves out wide gaps.
+                held = min(held, 2 * axis.taps * length)
             cropped = problem.pooling and axis.mode == "zeros"
             axes.append(axis._replace(size=min(axis.size, held) if cropped else held))
     counts = {"batch": shape[0], "groups": shape[1]}
@@ -99,12 +99,10 @@ def _part_shape(problem: Problem, extents: Shape, limit_bytes: int) -> Shape:
 
     limit = max(limit_bytes, 2 * cost((1,) * len(extents)))
     # Weights go with every part, so they may take half at most.
-    _, groups, filters, *_ = block_shape(
-        (1, *extents[1:3], *[1] * problem.rank), cost, limit=limit / 2
-    )
-    shape = block_shape(
-        (extents[0], groups, filters, *extents[3:]), cost, limit=limit, order=(0, 1)
-    )
+    one_output = (1, *extents[1:3], *[1] * problem.rank)
+    _, groups, filters, *_ = block_shape(one_output, cost, limit=limit / 2)
+    shape = (extents[0], groups, filters, *extents[3:])
+    shape = block_shape(shape, cost, limit=limit, order=(0, 1))
     return cube_shape(shape, cost, limit, 3)
 
 

@@ -19,20 +19,18 @@ def adding_dtype(terms: int, dtype: DType) -> DType:
 def accurate_sum(terms: Array, axis: int) -> Array:
     """As accurate as NumPy's pairwise sum, which it uses only along the innermost axis."""
     terms = np.moveaxis(terms, axis, 0)
-    wide, steps = (
-        adding_dtype(len(terms), terms.dtype),
-        zip(terms.shape, terms.strides, strict=True),
-    )
+    wide = adding_dtype(len(terms), terms.dtype)
+    steps = zip(terms.shape, terms.strides, strict=True)
     innermost = [size > 1 and abs(stride) <= terms.itemsize for size, stride in steps]
     if wide == terms.dtype or (innermost[0] and not any(innermost[1:]) and terms.flags.aligned):
         return np.asarray(terms.sum(axis=0))
-    whole = len(terms) - len(terms) % FEW_TERMS
-    few = terms[:whole].reshape(FEW_TERMS, -1, *terms.shape[1:]).sum(axis=0)
-    return np.asarray(few.sum(axis=0, dtype=wide) + terms[whole:].sum(axis=0), terms.dtype)
+    in_rounds = len(terms) - len(terms) % FEW_TERMS
+    few = terms[:in_rounds].reshape(FEW_TERMS, -1, *terms.shape[1:]).sum(axis=0)
+    return np.asarray(few.sum(axis=0, dtype=wide) + terms[in_rounds:].sum(axis=0), terms.dtype)
 
 
 def add_in_order(sums: Array, terms: Array) -> None:
-    """Add ``terms[0]``, ``terms[1]`` and so on to `sums`. It spoils `terms`, a dense array."""
+    """Add ``terms[0]``, ``terms[1]`` and so on to `sums`. It overwrites `terms`, a dense array."""
     if len(terms) == 1:
         sums += terms[0]
         return
@@ -98,9 +96,8 @@ class LongSums(Sums):
         """No cell gets more than one run's terms, and each has `room` for some in its open run."""
         overflow = None
         if len(terms) > room:
-            present = (
-                np.ones((len(terms), *[1] * self.array.ndim), bool) if absent is None else ~absent
-            )
+            all_present = np.ones((len(terms), *[1] * self.array.ndim), bool)
+            present = all_present if absent is None else ~absent
             late = np.cumsum(present, axis=0, dtype=np.int16) > LONGEST_RUN - self._counts
             overflow = np.where(late, terms, 0)
             np.copyto(terms, 0, where=late)
@@ -126,9 +123,8 @@ class LongSums(Sums):
         # A stable sort brings each remaining cell's terms together, and so numbers them.
         order = np.flatnonzero(filling)[np.argsort(cells[filling], kind="stable")]
         cells, terms = cells[order], terms[order]
-        runs = (
-            before[order] + np.arange(len(cells)) - np.searchsorted(cells, cells)
-        ) // LONGEST_RUN
+        numbers = np.arange(len(cells)) - np.searchsorted(cells, cells)
+        runs = (before[order] + numbers) // LONGEST_RUN
         for run in range(runs.max(initial=-1) + 1):
             ours = runs == run
             super().scatter(cells[ours], terms[ours])

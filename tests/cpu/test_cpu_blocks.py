@@ -43,7 +43,7 @@ LOW_LIMITS = [
     (scatter, {"_CELLS": 64, "_MAX_CELLS": 8192}),
     (compiled, {"_BLOCK_BYTES": 2048}),
     (broadcast, {"_CELLS": 64}),
-    (gemm, {"_MENDING_COST": 0}),
+    (gemm, {"_MARKING_COST": 0}),
     (winograd, {"_BLOCK_BYTES": 2048}),
     (fourier, {"_TILE_BYTES": (4096,)}),
     (pooling, {"_CELLS": 128, "_MIN_WINDOWS": 32}),

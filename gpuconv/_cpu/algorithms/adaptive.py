@@ -9,12 +9,12 @@ import numpy as np
 
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.partition import Block, block_shape, slices
-from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.problem import Operands, Prepare, Problem, Run, Shape
 from gpuconv._core.spans import Spans, cells_in_windows, windows_over_cells
 from gpuconv._cpu.results import write
 from gpuconv._cpu.runtime.threads import Grid, run_blocks, shared_evenly, worthwhile
 
-from .span_reductions import InOrder, Prepare, by_axes, first_largest
+from .span_reductions import InOrder, by_axes, first_largest
 
 BLOCK_CELLS = 1 << 19
 _KEPT_TABLE = 1 << 12

@@ -41,7 +41,7 @@ def order_of(rank: int, names: str) -> Shape:
 def _binder(
     counts: Shape, axes: tuple[Axis, ...], order: Shape, dtype: DType, channels_last: bool
 ) -> Callable[[Scratch], _Views]:
-    """What makes the views of one shape of block: its patch, the copies from it and their goal."""
+    """What makes a block's views: its patch, flat and shaped; the copies from it; their result."""
     rank, last = len(axes), axes[-1]
     shape = (*counts, *(axis.taps for axis in axes), *(axis.out for axis in axes))
     planes_inner = order[-1] < 3
@@ -50,9 +50,8 @@ def _binder(
     outer = [axis for axis in order[: order.index(3 + rank)] if axis < 3]
     inner = [axis for axis in leading if axis not in outer] if planes_inner else []
     patch_order = (*(axis for axis in leading if axis not in inner), *spatial, *inner)
-    if (
-        channels_last and not inner
-    ):  # Then the copy from `x` uses up each cache line while it has it.
+    if channels_last and not inner:
+        # Then the copy from `x` uses up each cache line while it has it.
         patch_order = (0, *spatial[:-1], 1, 2, spatial[-1])
     # Rows with a stride are dealt into `step` dense phases first: each cell is then picked out
     # once, and not once for each tap.
@@ -102,9 +101,9 @@ class Columns:
         channels_last: bool = False,
     ) -> None:
         self.patch = Patch(axes)
-        self._form, self._channels_last = (counts, self.patch.axes, order), channels_last
+        self._block, self._channels_last = (counts, self.patch.axes, order), channels_last
         self._sizes = [axis.size for axis in axes]
-        self.bind = _binder(*self._form, dtype, channels_last)
+        self.bind = _binder(*self._block, dtype, channels_last)
 
     def gather(self, x: Array, scratch: Scratch, blank: Any = 0) -> Array:
         """The windows, transposed to `order` and C-contiguous."""
@@ -122,6 +121,6 @@ class Columns:
 
     def padding(self, scratch: Scratch) -> Array:
         """Where `gather` puts its blank. It uses the same scratch, so call this first."""
-        bind = _binder(*self._form, np.dtype(bool), self._channels_last)
-        nothing = np.broadcast_to(False, (*self._form[0], *self._sizes))
+        bind = _binder(*self._block, np.dtype(bool), self._channels_last)
+        nothing = np.broadcast_to(False, (*self._block[0], *self._sizes))
         return self._copy(bind, nothing, scratch, True).copy()

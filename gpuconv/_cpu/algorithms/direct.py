@@ -118,9 +118,9 @@ def _sum_lanes(partials: Array, scratch: Scratch) -> Array:
         "rows", (min(SUM_ROWS, len(partials)), *partials.shape[1:]), partials.dtype
     )
     rows.fill(0)
-    whole = len(partials) - len(partials) % len(rows)
-    add_in_order(rows, partials[:whole].copy().reshape(-1, *rows.shape))
-    rows[: len(partials) - whole] += partials[whole:]
+    in_rounds = len(partials) - len(partials) % len(rows)
+    add_in_order(rows, partials[:in_rounds].copy().reshape(-1, *rows.shape))
+    rows[: len(partials) - in_rounds] += partials[in_rounds:]
     total = np.zeros(rows.shape[1:], rows.dtype)
     add_in_order(total, rows)
     return total

@@ -10,12 +10,11 @@ import numpy as np
 from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import Array
 from gpuconv._core.partition import Block, Region, restrict
-from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.problem import Operands, Prepare, Problem, Run, Shape
 from gpuconv._cpu.results import all_finite, finish
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import Grid, run_blocks
 
-Prepare = Callable[[Problem], Run]
 Sink = Callable[[Operands[Any], Block, Array, Scratch], None]
 """Takes a block's sums in place of `y`."""
 
@@ -57,7 +56,7 @@ def finite(array: Array) -> bool:
 
 
 def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | None = None) -> Run:
-    """Run every block, and then compute those that were spoilt again with `exact`."""
+    """Run every block, and then redo with `exact` those whose worker gave no sums."""
     spatial = range(3, 3 + problem.rank)
     most_kept = _KEPT_WEIGHT_BYTES // blocks.weight_bytes
     # Neighbouring blocks share their weights, unless they had better share cache lines.
@@ -69,7 +68,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]
         kept: dict[Any, Any] = {}
-        spoilt: list[Block] = []
+        to_redo: list[Block] = []
 
         def work(worker: Worker, scratch: Scratch) -> None:
             groups, filters = worker.block[1:3]
@@ -84,7 +83,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
             target = None if sink else y[worker.index]
             sums = worker.sums(x, weights, target if y.dtype == dtype else None, scratch)
             if sums is None:
-                spoilt.append(worker.block)
+                to_redo.append(worker.block)
             elif target is not None:
                 finish(sums, None if bias is None else bias[worker.index[1:3]], relu, target, dtype)
             elif sink:
@@ -92,7 +91,7 @@ def convolution(problem: Problem, blocks: Blocks, exact: Prepare, sink: Sink | N
 
         run_blocks(work, grid, blocks.threads, blocks.scratch_bytes, blocks.uses_blas)
         kept.clear()
-        for block in spoilt:
+        for block in to_redo:
             part, views = restrict(problem, operands, Region.of_y(block))
             exact(part)(views)
 

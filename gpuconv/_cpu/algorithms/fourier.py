@@ -13,14 +13,13 @@ from gpuconv._core.constants import derived
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, box, slices
-from gpuconv._core.problem import Operands, Problem, Run, swap_operands
+from gpuconv._core.problem import Operands, Prepare, Problem, Run, swap_operands
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import all_finite, fill_with_bias, finish
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import run_blocks, worthwhile
 
 from . import direct, forward, gemm, nonfinite
-from .forward import Prepare
 from .slabs import Slabs
 
 _TILE_BYTES = (1 << 18, 1 << 20, 1 << 22, 1 << 23)

@@ -18,10 +18,10 @@ from gpuconv._cpu.results import all_finite
 from gpuconv._cpu.runtime.copies import copy
 
 from . import direct, forward, layouts, nonfinite, weight_gradient
-from .layouts import Layout
+from .layouts import MatrixLayout
 from .matrices import Matrices
 
-_MENDING_COST = 2
+_MARKING_COST = 2
 """What `nonfinite` multiplies the time of a banded product by (an estimate)."""
 
 
@@ -56,10 +56,10 @@ def offers(problem: Problem, banded: bool, flipped: bool, thorough: bool) -> lis
     """For a convolution or a weight gradient. The menu leaves each part to find its own layout."""
     if problem.precision == "reproducible" and not is_whole(problem.dtype):
         return []
-    whole = part = _oriented(problem)
-    if _too_wide(whole):
-        part, _ = _tile(whole, Operands.of(), box(_tile_shape(whole)))
-    tiles = whole.products / part.products
+    entire = part = _oriented(problem)
+    if _too_wide(entire):
+        part, _ = _tile(entire, Operands.of(), box(_tile_shape(entire)))
+    tiles = entire.products / part.products
     found = layouts.ranked(part, banded, _float_dtype(problem), flipped)
     if thorough:
         return [Offer(layout.seconds * tiles, layout.label, layout.label) for layout in found[1:]]
@@ -104,7 +104,9 @@ def _run_tiles(
         _in_floats(part, banded, False, label, dtype)(views)
 
 
-def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -> forward.Blocks:
+def blocks(
+    problem: Problem, layout: MatrixLayout, dtype: DType, check: bool = True
+) -> forward.Blocks:
     """With `check`, a block that has a band reports whether it met a NaN or an Inf."""
     worker = partial(Matrices, problem, layout, dtype, check=check and not is_whole(problem.dtype))
     sizes = layout.scratch_bytes, layout.weight_bytes
@@ -113,16 +115,16 @@ def blocks(problem: Problem, layout: Layout, dtype: DType, check: bool = True) -
 
 @cached
 def _spreading(problem: Problem) -> Run:
-    """With bands, which let a NaN or an Inf leave its windows."""
+    """The convolution with bands and no check, in which a NaN or an Inf may leave its windows."""
     return _in_floats(problem, True, False, None, problem.sum_dtype, check=False)
 
 
 @cached
 def exact(problem: Problem) -> Run:
-    """For a block with NaN or Inf, which must stay in their windows."""
+    """The convolution for a block with NaN or Inf, which keeps those in their windows."""
     plain, banded = (offers(problem, bands, False, False) for bands in (False, True))
     by_window = cache(partial(prepare, problem, banded=False))
-    if not banded or plain[0].seconds < _MENDING_COST * banded[0].seconds:
+    if not banded or plain[0].seconds < _MARKING_COST * banded[0].seconds:
         return by_window()
     patch = Patch(problem.axes)
     part = problem.but(axes=patch.axes, x=problem.sum_dtype)

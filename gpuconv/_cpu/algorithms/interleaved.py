@@ -6,7 +6,7 @@ does not divide the taps, the shorter phases are filled up with zeros.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from math import prod
 from typing import Any
 
@@ -22,7 +22,7 @@ from gpuconv._cpu.results import all_finite, finish
 from gpuconv._cpu.runtime.scratch import Scratch
 
 from . import forward, gemm, layouts
-from .layouts import Layout
+from .layouts import MatrixLayout
 
 _MAX_PHASES = 64
 _MAX_WEIGHTS = 1 << 21
@@ -36,16 +36,14 @@ def _merged(problem: Problem) -> Problem:
     longest = []
     for axis in problem.axes:
         skipped = axis.before % axis.stride
-        longest.append(
-            axis._replace(size=axis.size + skipped, before=axis.before - skipped).phase(0)
-        )
+        shifted = axis._replace(size=axis.size + skipped, before=axis.before - skipped)
+        longest.append(shifted.phase(0))
     part = phase_problem(problem, longest)
-    return part.but(
-        filters=part.filters * prod(a.stride for a in problem.axes), bias=None, relu=False
-    )
+    phases = prod(axis.stride for axis in problem.axes)
+    return part.but(filters=part.filters * phases, bias=None, relu=False)
 
 
-def _layout(problem: Problem, banded: bool) -> Layout | None:
+def _layout(problem: Problem, banded: bool) -> MatrixLayout | None:
     phases = prod(axis.stride for axis in problem.axes)
     dense = all(axis.dilation == 1 and axis.taps >= axis.stride for axis in problem.axes)
     exact = problem.precision == "reproducible" or is_whole(problem.dtype)
@@ -130,18 +128,16 @@ def prepare(problem: Problem, banded: bool, separately: Callable[[], Run]) -> Ru
     convolution = forward.convolution(merged, blocks, gemm.exact, sink)
 
     def arranged(weight: Array) -> Array:
+        """The merged convolution's weight: each phase's taps, last to first, as filters."""
         groups, filters, channels = weight.shape[:3]
-        split = [n for a, s in zip(merged.axes, strides, strict=True) for n in (a.taps, s)]
-        filled = np.zeros(
-            (groups, filters, channels, *map(int.__mul__, split[::2], strides)), dtype
-        )
+        counts = [axis.taps for axis in merged.axes]
+        pairs = list(zip(counts, strides, strict=True))
+        filled = np.zeros((groups, filters, channels, *map(prod, pairs)), dtype)
         filled[tuple(map(slice, weight.shape))] = weight
+        split = filled.reshape(groups, filters, channels, *chain.from_iterable(pairs))
         taps, phases = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
-        turned = filled.reshape(groups, filters, channels, *split).transpose(
-            0, *phases, 2, *taps, 1
-        )
-        turned = np.flip(turned, tuple(range(2 + rank, 2 + 2 * rank)))
-        return np.moveaxis(turned.reshape(groups, merged.filters, *split[::2], filters), -1, 2)
+        turned = np.flip(split, tuple(taps)).transpose(0, *phases, 2, *taps, 1)
+        return np.moveaxis(turned.reshape(groups, merged.filters, *counts, filters), -1, 2)
 
     def run(operands: Operands[Any]) -> None:
         x, y, weight, bias = operands[:4]

@@ -10,7 +10,7 @@ import numpy as np
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.partition import Block, block_shape, box, cut, slices
-from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.problem import Operands, Prepare, Problem, Run, Shape
 from gpuconv._core.spans import Spans, cells_in_windows, most_met, windows_over_cells
 from gpuconv._core.summation import is_long
 from gpuconv._cpu import costs
@@ -20,7 +20,6 @@ from gpuconv._cpu.sums import start_sums
 
 from . import adaptive
 from .adaptive import hull, run_by_blocks
-from .span_reductions import Prepare
 
 _CHECKED_CELLS = 1 << 16
 _KEPT_WINNERS = 1 << 21

@@ -21,7 +21,7 @@ from gpuconv._core.problem import Problem, Shape
 from gpuconv._cpu import costs
 from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
 
-Form = Literal["planes", "cells", "rows"]
+MatrixKind = Literal["planes", "cells", "rows"]
 """What is innermost in the matrix: windows, terms, or windows under a band on the first axis."""
 
 MAX_TERMS = 1 << 16
@@ -34,8 +34,8 @@ _CHANNELS_TOGETHER = 256
 """When channels are adjacent in memory, a block takes this many, to read long runs."""
 
 
-class Layout(NamedTuple):
-    form: Form
+class MatrixLayout(NamedTuple):
+    kind: MatrixKind
     band: int
     """Outputs in a band, or 0 for none."""
     taps_major: bool
@@ -51,12 +51,12 @@ class Layout(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.form + ",by-sample" * self.one_sample
+        return self.kind + ",by-sample" * self.one_sample
 
     @property
     def axis(self) -> int:
         """Along which a band lies."""
-        return 0 if self.form == "rows" else -1
+        return 0 if self.kind == "rows" else -1
 
 
 def widened(axis: Axis, band: int) -> Axis:
@@ -67,14 +67,16 @@ def widened(axis: Axis, band: int) -> Axis:
     )
 
 
-def filters_inner(problem: Problem, layout: Layout) -> bool:
+def filters_inner(problem: Problem, layout: MatrixLayout) -> bool:
     """Whether the product is written with its filters innermost."""
-    if layout.form == "planes":
+    if layout.kind == "planes":
         return problem.channels_last and problem.filters >= 16
-    return layout.form == "cells" and (problem.channels_last or layout.band > 0)
+    return layout.kind == "cells" and (problem.channels_last or layout.band > 0)
 
 
-def _block(problem: Problem, layout: Layout, axes: list[Axis], dtype: DType, threads: int) -> Shape:
+def _block(
+    problem: Problem, layout: MatrixLayout, axes: list[Axis], dtype: DType, threads: int
+) -> Shape:
     """``(G, K, N, *out)`` with bands as outputs: about a cache-full, and wide enough for BLAS."""
     cells, most = _BLOCK_BYTES // dtype.itemsize, _MAX_BLOCK_BYTES // dtype.itemsize
     terms, outs = problem.channels * prod(a.taps for a in axes), [a.out for a in axes]
@@ -86,7 +88,7 @@ def _block(problem: Problem, layout: Layout, axes: list[Axis], dtype: DType, thr
         (problem.groups,), limit=min(wanted, most // (2 * terms * max(64, height)))
     )
     bundles = ceil_div(problem.groups, together)
-    if layout.form == "rows":
+    if layout.kind == "rows":
         first, row = axes[0], terms // axes[0].taps
 
         def rows(bands: int) -> int:
@@ -116,20 +118,20 @@ def _block(problem: Problem, layout: Layout, axes: list[Axis], dtype: DType, thr
 
 
 def _product_seconds(
-    problem: Problem, layout: Layout, height: int, terms: int, windows: int, dtype: DType
+    problem: Problem, layout: MatrixLayout, height: int, terms: int, windows: int, dtype: DType
 ) -> float:
     if problem.kind == "grad_weight":
-        return costs.product(height, windows, terms, dtype, dots=layout.form != "cells")
+        return costs.product(height, windows, terms, dtype, dots=layout.kind != "cells")
     rows, lanes = (windows, height) if filters_inner(problem, layout) else (height, windows)
-    dots = layout.form == "cells" and not (layout.band and filters_inner(problem, layout))
+    dots = layout.kind == "cells" and not (layout.band and filters_inner(problem, layout))
     return costs.product(rows, terms, lanes, dtype, dots)
 
 
 def _gather_seconds(
-    problem: Problem, layout: Layout, last: Axis, patch: int, matrix: int, dtype: DType
+    problem: Problem, layout: MatrixLayout, last: Axis, patch: int, matrix: int, dtype: DType
 ) -> float:
     """Copying `x` to a block's patch, and that to its matrix."""
-    channels = problem.channels if layout.form == "cells" and layout.taps_major else 1
+    channels = problem.channels if layout.kind == "cells" and layout.taps_major else 1
     if problem.channels_last and problem.groups * problem.channels > 1:
         run = channels * (last.size if channels > 1 and problem.groups == 1 else 1)
     else:
@@ -137,7 +139,7 @@ def _gather_seconds(
     if problem.taps == 1 and not layout.band:  # The patch is the matrix, and `x` may be the patch.
         return costs.copy(patch, run, dtype) if run == 1 else 0
     seconds = costs.copy(patch, run, dtype)
-    if layout.form == "cells":
+    if layout.kind == "cells":
         return seconds + costs.copy(
             matrix, channels * (last.taps if last.dilation == 1 else 1), dtype
         )
@@ -145,7 +147,7 @@ def _gather_seconds(
     return seconds + costs.copy(matrix, last.out if last.stride <= last.taps else 1, dtype)
 
 
-def _store_seconds(problem: Problem, layout: Layout, sums: int, dtype: DType) -> float:
+def _store_seconds(problem: Problem, layout: MatrixLayout, sums: int, dtype: DType) -> float:
     """Looking for NaN in a block's sums, and copying them to `y` unless they land there."""
     samples, groups, filters, *outs = layout.shape
     turned = filters_inner(problem, layout)
@@ -161,24 +163,23 @@ def _store_seconds(problem: Problem, layout: Layout, sums: int, dtype: DType) ->
     return check + costs.copy(sums, run, dtype) + costs.memory(sums * dtype.itemsize)
 
 
-def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
+def _costed(problem: Problem, layout: MatrixLayout, dtype: DType) -> MatrixLayout:
     """Give a layout its blocks and its time."""
-    whole, band, channels = list(problem.axes), max(1, layout.band), problem.channels
+    entire, band, channels = list(problem.axes), max(1, layout.band), problem.channels
     if layout.band:
-        whole[layout.axis] = widened(whole[layout.axis], band)
-    at_least = costs.product(problem.products // 64**2, 64, 64, dtype)
-    threads = worthwhile(at_least + costs.memory(problem.nbytes * 8))
-    groups, filters, samples, *outs = shape = _block(problem, layout, whole, dtype, threads)
-    extents = (problem.groups, problem.filters, problem.batch, *(axis.out for axis in whole))
+        entire[layout.axis] = widened(entire[layout.axis], band)
+    threads = worthwhile(costs.roughly(problem, dtype))
+    groups, filters, samples, *outs = shape = _block(problem, layout, entire, dtype, threads)
+    extents = (problem.groups, problem.filters, problem.batch, *(axis.out for axis in entire))
     counts = list(map(ceil_div, extents, shape))
     threads = min(threads, prod(counts))
 
-    axes = [axis._replace(out=out) for axis, out in zip(whole, outs, strict=True)]
+    axes = [axis._replace(out=out) for axis, out in zip(entire, outs, strict=True)]
     height, terms = filters * band, channels * prod(axis.taps for axis in axes)
-    windows, bands = samples * prod(outs), outs[0] if layout.form == "rows" else 1
+    windows, bands = samples * prod(outs), outs[0] if layout.kind == "rows" else 1
     patch = samples * groups * channels * prod(min(len(a.reach), 2 * a.taps * a.out) for a in axes)
     matrix, sums = groups * terms * windows, groups * height * windows
-    if layout.form == "rows":
+    if layout.kind == "rows":
         matrix = matrix * len(axes[0].reach) // (axes[0].taps * bands)
     weights = groups * height * terms
     partial_weights = weights * (bands + 2) if problem.kind == "grad_weight" else 0
@@ -201,20 +202,20 @@ def _planned(problem: Problem, layout: Layout, dtype: DType) -> Layout:
     )
 
 
-def _band(problem: Problem, form: Form, dtype: DType) -> int:
+def _band(problem: Problem, kind: MatrixKind, dtype: DType) -> int:
     """The band with the cheapest products, or 0 if the window is too wide for any."""
-    axis = problem.axes[0 if form == "rows" else -1]
+    axis = problem.axes[0 if kind == "rows" else -1]
     others = problem.channels * problem.taps // axis.taps
-    width = min(192, problem.batch * problem.windows // axis.out) if form == "rows" else 256
+    width = min(192, problem.batch * problem.windows // axis.out) if kind == "rows" else 256
 
     def cost(band: int) -> float:
         wide = widened(axis, band)
-        terms, layout = others * wide.taps, Layout(form, band, True)
-        gather = 0 if form == "rows" else costs.copy(width * terms, wide.taps, dtype)
+        terms, layout = others * wide.taps, MatrixLayout(kind, band, True)
+        gather = 0 if kind == "rows" else costs.copy(width * terms, wide.taps, dtype)
         product = _product_seconds(problem, layout, problem.filters * band, terms, width, dtype)
         return (gather + product) * (wide.out if wide.out * band == axis.out else wide.out + 1)
 
-    bands = (2, 4, 6, 7, 8, 12, 16) if form == "rows" else (2, 4, 8, 16, 32, 64, 128)
+    bands = (2, 4, 6, 7, 8, 12, 16) if kind == "rows" else (2, 4, 8, 16, 32, 64, 128)
     fitting = (
         min(band, axis.out)
         for band in bands
@@ -223,30 +224,34 @@ def _band(problem: Problem, form: Form, dtype: DType) -> int:
     return min(fitting, key=cost, default=0)
 
 
-def _forms(problem: Problem, banded: bool, dtype: DType, flipped: bool) -> Iterator[Layout]:
+def _candidates(
+    problem: Problem, banded: bool, dtype: DType, flipped: bool
+) -> Iterator[MatrixLayout]:
     first = problem.axes[0]
     if banded:
         if band := _band(problem, "cells", dtype):
-            yield Layout("cells", band, problem.channels_last)
+            yield MatrixLayout("cells", band, problem.channels_last)
         band = _band(problem, "rows", dtype) if problem.rank > 1 else 0
     else:
-        yield Layout("planes", 0, flipped)
-        yield Layout("cells", 0, problem.channels > 1)
+        yield MatrixLayout("planes", 0, flipped)
+        yield MatrixLayout("cells", 0, problem.channels > 1)
         band = int(problem.rank > 1 and first.dilation == 1 and first.taps > first.stride)
     if band:
-        yield Layout("rows", band, True)
+        yield MatrixLayout("rows", band, True)
 
 
 @cached
-def ranked(problem: Problem, banded: bool, dtype: DType, flipped: bool = False) -> list[Layout]:
+def ranked(
+    problem: Problem, banded: bool, dtype: DType, flipped: bool = False
+) -> list[MatrixLayout]:
     """The layouts that can run a problem, the cheapest first.
 
     Unless `banded`, their weights gain no zeros. `flipped` says that the weight has to be
     rearranged in any case.
     """
     found = []
-    for layout in _forms(problem, banded, dtype, flipped):
-        found.append(planned := _planned(problem, layout, dtype))
-        if planned.shape[0] > 1 and not problem.channels_last:
-            found.append(_planned(problem, layout._replace(one_sample=True), dtype))
+    for layout in _candidates(problem, banded, dtype, flipped):
+        found.append(costed := _costed(problem, layout, dtype))
+        if costed.shape[0] > 1 and not problem.channels_last:
+            found.append(_costed(problem, layout._replace(one_sample=True), dtype))
     return sorted(found, key=lambda layout: layout.seconds)

@@ -19,7 +19,7 @@ from gpuconv._cpu.sums import adding_dtype
 
 from .columns import Columns, order_of
 from .forward import finite
-from .layouts import Layout, filters_inner, widened
+from .layouts import MatrixLayout, filters_inner, widened
 
 
 def _view(array: Array, shape: tuple[int, ...]) -> Array | None:
@@ -56,7 +56,12 @@ class Matrices:
     """A block ``(N, G, K, *out)`` of `y`. Each matrix has the leading axes ``(G, bands)``."""
 
     def __init__(
-        self, problem: Problem, layout: Layout, dtype: DType, block: Block, check: bool = False
+        self,
+        problem: Problem,
+        layout: MatrixLayout,
+        dtype: DType,
+        block: Block,
+        check: bool = False,
     ) -> None:
         self.block, self.index = block, slices(block)
         self.layout, self._dtype = layout, dtype
@@ -69,14 +74,14 @@ class Matrices:
         if band:
             wide = axes[layout.axis] = widened(axes[layout.axis], band)
             shape[3 + layout.axis % rank] = round_up(shape[3 + layout.axis % rank], band)
-        if layout.form == "rows":
+        if layout.kind == "rows":
             bands, axes[0] = wide.out, wide._replace(taps=len(wide.reach), stride=1, out=1)
         terms = "taps C" if layout.taps_major else "C taps"
-        order = order_of(rank, f"G N out {terms}" if layout.form == "cells" else f"G {terms} N out")
+        order = order_of(rank, f"G N out {terms}" if layout.kind == "cells" else f"G {terms} N out")
         counts = (shape[0], shape[1], problem.channels)
         self._columns = Columns(counts, axes, order, dtype, problem.channels_last)
         self._rows = None
-        if layout.form == "rows":
+        if layout.kind == "rows":
             self._rows = _overlapping(self._columns.bind, wide._replace(size=0, before=0))
         # With one tap and no padding, `x` in this order may be the matrix already.
         self._pointwise = None
@@ -87,7 +92,7 @@ class Matrices:
         self._shape, self._exact_fit = tuple(shape), shape == list(map(len, block))
         spatial, height = range(3, 3 + rank), shape[2] * max(1, band)
         width = prod(shape) // (shape[1] * bands * height)
-        sides = (width, -1) if layout.form == "cells" else (-1, width)
+        sides = (width, -1) if layout.kind == "cells" else (-1, width)
         self._matrix_shape = (shape[1], 1, *sides)
         self._turned = filters_inner(problem, layout)
         steps = self._along.stride, self._along.dilation
@@ -108,7 +113,7 @@ class Matrices:
         if matrix is None:
             stored = self._columns.gather(x, scratch)
             matrix = scratch.bound(self._rows) if self._rows else stored.reshape(self._matrix_shape)
-        return matrix.mT if self.layout.form == "cells" else matrix
+        return matrix.mT if self.layout.kind == "cells" else matrix
 
     def _sums(self, y: Array | None, scratch: Scratch) -> tuple[Array, Array]:
         """A block of sums and its view ``(filters, windows)``: `y` itself if that will do."""

@@ -6,7 +6,6 @@ their signs, where a product with a NaN or a zero has none. Both are convolution
 A product of two such factors is counted twice, in both.
 """
 
-from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -26,7 +25,7 @@ from gpuconv._core.partition import (
     trailing,
 )
 from gpuconv._core.patches import Patch
-from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.problem import Operands, Prepare, Problem, Shape
 from gpuconv._cpu.results import all_finite, finish
 
 _INT8 = np.dtype(np.int8)
@@ -47,7 +46,7 @@ def zeroed(cells: Array) -> Array:
 def mark(
     problem: Problem,
     operands: Operands[Any],
-    convolution: Callable[[Problem], Run],
+    convolution: Prepare,
     absent_padding: bool = False,
 ) -> None:
     """Overwrite those outputs of a forward convolution. Absent padding makes no products."""
@@ -107,7 +106,7 @@ def _values(
     held: Array,
     present: Array | None,
     weight: Array,
-    convolution: Callable[[Problem], Run],
+    convolution: Prepare,
 ) -> tuple[Array, Array]:
     """Which windows of an unpadded problem are hit, and the sums of those that are."""
     marked, infinite = ~np.isfinite(held), np.isinf(held)

@@ -10,13 +10,12 @@ from gpuconv._core.caches import ENTRY_BYTES, cached, charge
 from gpuconv._core.dtypes import is_whole
 from gpuconv._core.geometry import Axis, Phase
 from gpuconv._core.partition import phase_problem, trailing
-from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._core.problem import Operands, Prepare, Problem, Run
 from gpuconv._core.summation import needs_runs
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import all_finite, fill_with_bias
 
 from . import direct, fourier
-from .forward import Prepare
 
 _TRANSFORMS = 4
 """The most convolutions that `fourier` takes for a weight that is not finite."""
@@ -25,9 +24,8 @@ _TRANSFORMS = 4
 @cached
 def _largest_phase(axis: Axis) -> tuple[Phase | None, int]:
     """The phase with the most taps, and how many there are. Listing thousands would take long."""
-    if (
-        axis.stride <= axis.size
-    ):  # Then each has cells, and none has more taps than the first tap's.
+    if axis.stride <= axis.size:
+        # Then each has cells, and none has more taps than the first tap's.
         count = min(axis.taps, axis.stride // gcd(axis.stride, axis.dilation))
         return axis.phase(-axis.before % axis.stride), count
     phases = axis.phases()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 from math import gcd, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -122,13 +122,13 @@ def _each_filter(views: Operands[Any], terms: Array) -> Iterator[None]:
 
 
 def _block_axes(problem: Problem, shape: Shape) -> list[Axis]:
-    """With as many outputs as can reach a block of `x`."""
+    """The axes, with only as many outputs as can reach a block of `x`."""
     pairs = zip(problem.axes, shape[3:], strict=True)
     return [a._replace(out=min(a.out, ceil_div(n + a.span - 1, a.stride))) for a, n in pairs]
 
 
 def _cells(problem: Problem, shape: Shape) -> int:
-    """In the largest of a block's arrays."""
+    """The cells in the largest of a block's arrays."""
     (samples, groups, channels), axes = shape[:3], _block_axes(problem, shape)
     outputs, weights = samples * prod(axis.out for axis in axes), channels * problem.taps
     sums = samples * channels * prod(n + 2 * a.span for a, n in zip(axes, shape[3:], strict=True))
@@ -136,9 +136,16 @@ def _cells(problem: Problem, shape: Shape) -> int:
     return groups * max(outputs * weights, problem.filters * max(outputs, weights), sums // 2)
 
 
+class _Cut(NamedTuple):
+    shape: Shape
+    """Of a block of `x`."""
+    threads: int
+    seconds: float
+
+
 @cached
-def _plan(problem: Problem) -> tuple[Shape, int, float] | None:
-    """The shape of a block of `x`, the threads and the modelled time."""
+def _best_cut(problem: Problem) -> _Cut | None:
+    """None if even the smallest block would take too many cells or steps."""
     extents, cost, dtype = problem.shapes.x, partial(_cells, problem), problem.sum_dtype
     # Outputs that blocks share are multiplied twice, so a block is several windows long.
     least = (1, 1, 1, *(min(axis.size, 8 * axis.span) for axis in problem.axes))
@@ -146,9 +153,7 @@ def _plan(problem: Problem) -> tuple[Shape, int, float] | None:
     # Samples are the rows of the products, and some are kept together to reuse the weight.
     shape = block_shape(extents, cost, limit=limit, order=(1, 0, 2, 0), least=(32, 1, 1))
     shape = cube_shape(block_shape(shape, cost, limit=limit, order=(0,)), cost, limit, 3)
-    threads = worthwhile(
-        costs.product(problem.products // 64**2, 64, 64, dtype) + costs.memory(8 * problem.nbytes)
-    )
+    threads = worthwhile(costs.roughly(problem, dtype))
     shape = shared_evenly(extents, shape, threads, (1, 2, 0, 3))
     axes = _block_axes(problem, shape)
     sizes = list(map(_group_sizes, axes))
@@ -167,20 +172,20 @@ def _plan(problem: Problem) -> tuple[Shape, int, float] | None:
         block += groups * costs.product(outputs, problem.filters, weights, dtype)
     blocks = prod(map(ceil_div, extents, shape))
     work = blocks * block + costs.memory(4 * problem.nbytes)
-    return shape, threads, costs.call(work, min(threads, blocks), 8 * blocks)
+    return _Cut(shape, threads, costs.call(work, min(threads, blocks), 8 * blocks))
 
 
 def seconds(problem: Problem) -> float | None:
     """The modelled time, or None if this is no input gradient, or too much of it overlaps."""
     counted = problem.precision == "reproducible" and needs_runs(problem)
-    plan = _plan(problem) if problem.kind == "grad_input" and not counted else None
-    return plan and plan[2]
+    found = _best_cut(problem) if problem.kind == "grad_input" and not counted else None
+    return found.seconds if found else None
 
 
 def prepare(problem: Problem) -> Run:
-    plan = _plan(problem)
-    assert plan is not None
-    shape, threads, _ = plan
+    found = _best_cut(problem)
+    assert found is not None
+    shape, threads, _ = found
     grid: Grid[Block] = Grid(problem.shapes.x, shape, lambda block: block)
     scratch_bytes = 6 * _cells(problem, shape) * problem.sum_dtype.itemsize
     return lambda views: run_blocks(

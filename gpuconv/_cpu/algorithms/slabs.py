@@ -40,7 +40,7 @@ def _held(axis: Axis, length: int) -> range:
 
 
 class Slabs:
-    """The plan for a forward convolution, and its modelled time."""
+    """How a forward convolution is cut into slabs, and its modelled time."""
 
     def __init__(self, problem: Problem, planes: int) -> None:
         """`planes` is the most that scratch can hold."""
@@ -80,14 +80,10 @@ class Slabs:
         matrix = problem.channels * problem.filters
         if problem.rank < 2 or not dense or matrix > _MAX_MATRIX:
             return None
-        plane = (
-            prod(fft.whole_length(axis) + 2 for axis in problem.axes[1:])
-            * problem.sum_dtype.itemsize
-        )
-        first = problem.axes[0]
-        planes = (_SPECTRA_BYTES // plane - matrix * first.taps) // max(
-            problem.channels, problem.filters
-        )
+        first, *others = problem.axes
+        plane = prod(fft.whole_length(axis) + 2 for axis in others) * problem.sum_dtype.itemsize
+        beside_weight = _SPECTRA_BYTES // plane - matrix * first.taps
+        planes = beside_weight // max(problem.channels, problem.filters)
         enough = min(max(first.out, len(_held(first, fft.whole_length(first)))), 2 * first.taps)
         return cls(problem, planes) if plane <= _MAX_PLANE_BYTES and planes >= enough else None
 
@@ -96,9 +92,8 @@ class Slabs:
 
     def _plane_steps(self, count: int, planes: int) -> list[Block]:
         plane_bytes = prod(self._plane) * self._complex.itemsize
-        return list(
-            cut(box((count, planes)), (1, *block_shape([planes], limit=_STEP_BYTES / plane_bytes)))
-        )
+        (at_once,) = block_shape([planes], limit=_STEP_BYTES / plane_bytes)
+        return list(cut(box((count, planes)), (1, at_once)))
 
     def _transform_planes(
         self, cells: Array, axes: Sequence[Axis], into: Array, clean: fft.Clean
@@ -181,13 +176,8 @@ class Slabs:
             if not all_finite(real):
                 overflows.append(step)
             own = None if bias is None else bias[None, as_slice(step[0])]
-            finish(
-                real[None, None, ..., : y.shape[-1]],
-                own,
-                problem.relu,
-                target[None, None],
-                problem.dtype,
-            )
+            sums = real[None, None, ..., : y.shape[-1]]
+            finish(sums, own, problem.relu, target[None, None], problem.dtype)
 
         self._each(work, self._plane_steps(*y.shape[:2]))
         return not overflows
@@ -219,7 +209,7 @@ class Slabs:
     def _spectra(self, weight: Array) -> Any:
         """What gives each bundle's spectrum. Only a prepared operator stores all of it."""
         if is_constant(weight):
-            form = "slabs", self._lengths, self._dtype
-            return derived(weight, form, partial(self._whole_spectrum, weight)).__getitem__
+            key = "slabs", self._lengths, self._dtype
+            return derived(weight, key, partial(self._whole_spectrum, weight)).__getitem__
         planes = self._weight_planes(weight)
         return lambda number: self._spectrum(planes, self._bundles[number])

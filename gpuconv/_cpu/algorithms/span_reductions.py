@@ -5,7 +5,7 @@ pooling, because it is that: along an axis, adaptive spans come in at most two w
 one width are copied side by side, where a window of that width and stride finds them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -16,14 +16,12 @@ from gpuconv._core.caches import cached, charge
 from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.geometry import Axis
 from gpuconv._core.partition import Block
-from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.problem import Operands, Prepare, Problem, Shape
 from gpuconv._core.spans import Spans
 from gpuconv._cpu.sums import adding_dtype
 
-Prepare = Callable[[Problem], Run]
-"""The best way to run a plain pooling."""
-
 _LAST = 2**31 - 1
+"""The mask of a key's place, and the highest rank."""
 _LONG_SPAN = 64
 """From this width on, NumPy reduces one span well even along the last axis (an estimate)."""
 
@@ -118,7 +116,10 @@ def _take(array: Array, cells: Array, axis: int, channels_last: bool) -> Array:
 
 
 class InOrder:
-    """`like` gives the kind, the precision, and the dtypes of the source `x` and the result `y`."""
+    """Reduces spans by plain poolings, which `plain` prepares.
+
+    `like` gives their kind, their precision, and the dtypes of the source `x` and the result `y`.
+    """
 
     def __init__(self, like: Problem, spans: Sequence[Spans], block: Block, plain: Prepare) -> None:
         self._like, self._shape = like, tuple(map(len, block))

@@ -73,9 +73,8 @@ class _Groups:
 def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
     dtype, (samples, groups, *plane) = problem.sum_dtype, problem.shapes.y
     inputs, outputs = prod(problem.shapes.x[2:]), prod(plane)
-    work = groups * costs.product(samples, inputs, outputs, dtype) + costs.memory(
-        2 * problem.nbytes
-    )
+    work = groups * costs.product(samples, inputs, outputs, dtype)
+    work += costs.memory(2 * problem.nbytes)
     work += costs.copy(groups * inputs * outputs, 1, dtype)
     work += costs.copy(groups * samples * (inputs + outputs), 1, dtype) * problem.channels_last
     threads, weights = worthwhile(work), prod(problem.shapes.weight[1:])
@@ -92,9 +91,8 @@ def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
 
 def seconds(problem: Problem) -> float | None:
     """The modelled time, or None if this is not a convolution of small planes with zero padding."""
-    cells = max(
-        prod(problem.shapes.x[2:]) * prod(problem.shapes.y[2:]), prod(problem.shapes.weight[1:])
-    )
+    matrix = prod(problem.shapes.x[2:]) * prod(problem.shapes.y[2:])
+    cells = max(matrix, prod(problem.shapes.weight[1:]))
     rounded = problem.precision != "reproducible" and not is_whole(problem.dtype)
     fits = problem.kind == "conv" and not problem.maps_padding and 0 < cells <= _MAX_CELLS
     return _blocks(problem)[1] if fits and rounded and not problem.empty else None

@@ -21,7 +21,7 @@ from gpuconv._cpu.runtime.scratch import Scratch, arranged
 from gpuconv._cpu.runtime.threads import Grid, run_blocks
 from gpuconv._cpu.sums import adding_dtype
 
-from .layouts import Layout
+from .layouts import MatrixLayout
 from .matrices import Matrices
 
 _SUM_BYTES = 32 << 20
@@ -89,21 +89,20 @@ def summed(problem: Problem, blocks: Blocks, dtype: DType) -> Run:
     return run
 
 
-def prepare(problem: Problem, layout: Layout, dtype: DType) -> Run:
+def prepare(problem: Problem, layout: MatrixLayout, dtype: DType) -> Run:
     """On BLAS: the forward matrices, multiplied the other way round."""
 
     def plan(block: Block) -> list[Matrices]:
         at = 3 + layout.axis % problem.rank
-        whole = len(block[at]) - len(block[at]) % max(1, layout.band)
-        banded, rest = (
-            (*block[:at], some, *block[at + 1 :]) for some in (block[at][:whole], block[at][whole:])
-        )
-        parts = [Matrices(problem, layout, dtype, banded)] if whole else []
+        in_bands = len(block[at]) - len(block[at]) % max(1, layout.band)
+        banded = (*block[:at], block[at][:in_bands], *block[at + 1 :])
+        rest = (*block[:at], block[at][in_bands:], *block[at + 1 :])
+        parts = [Matrices(problem, layout, dtype, banded)] if in_bands else []
         if rest[at]:
             # A band that overhangs would multiply zeros by cells that may be NaN. The outputs
             # left over go without, in no more windows at a time than the block has bands.
             shape = list(layout.shape)
-            shape[at] //= 1 if layout.form == "rows" else layout.band
+            shape[at] //= 1 if layout.kind == "rows" else layout.band
             single = layout._replace(band=1)
             parts += [Matrices(problem, single, dtype, some) for some in cut(rest, tuple(shape))]
             charge(len(parts) * ENTRY_BYTES)

@@ -30,6 +30,7 @@ _POINTS = (0, 1, -1, 0.5, -2)
 _BLOCK_BYTES = 2 << 20
 _MAX_BYTES = 24 << 20
 _SMALL = 96 * 96
+"""Channels times filters. So few weights stay in cache, in whichever order they are read."""
 
 
 @cache
@@ -166,14 +167,14 @@ def _blocks(problem: Problem) -> tuple[forward.Blocks, float]:
     work = block * problem.groups * prod(extents[1:]) / prod(shape[1:])
     weights = problem.groups * problem.filters * channels * points * 0.4e-9
     weight_bytes = groups * filters * channels * point_bytes
-    plan = forward.Blocks(
+    cutting = forward.Blocks(
         partial(_Tiles, problem),
         (samples, groups, filters, *(_OUT * n for n in tiles)),
         threads,
         3 * groups * count * per_tile + weight_bytes,
         weight_bytes,
     )
-    return plan, costs.call(work + weights * threads, min(threads, blocks), blocks + 1)
+    return cutting, costs.call(work + weights * threads, min(threads, blocks), blocks + 1)
 
 
 def seconds(problem: Problem) -> float | None:
