@@ -5,9 +5,9 @@ keeps the array's shape. Along an axis, cell ``i`` reads the positions ``i - bef
 each pass extends *its own* input by its mode. Everything here is real.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .dtypes import FLOAT64, DType
 from .geometry import PaddingMode
@@ -125,12 +125,25 @@ class Filter(NamedTuple):
     integers it then needs no check."""
 
 
+FilterStep = Callable[[Any, Any, bool], None]
+"""Runs a filter, given the input, the output, and whether that is new. If not, it may overlap the
+input, and a result that does not fit must leave it as it was."""
+
+
 class Halo(NamedTuple):
     """Along one axis of an array that is filtered in parts."""
 
     cells: int
     """No result depends on a cell further away than this, on either side."""
     modes: frozenset[PaddingMode]
+
+    def around(self, kept: range, size: int) -> range:
+        """The positions that these cells need. They pass an end only where the axis wraps."""
+        wraps = "circular" in self.modes
+        start, stop = kept.start - self.cells, kept.stop + self.cells
+        if stop - start >= size or (wraps and len(self.modes) > 1):
+            return range(size)
+        return range(start, stop) if wraps else range(max(start, 0), min(stop, size))
 
 
 def halos(branches: Iterable[Iterable[Pass | Footprint]], rank: int) -> list[Halo]:

@@ -11,7 +11,7 @@ from gpuconv._core.chain.arithmetic import TypedFilter
 from gpuconv._core.dtypes import Array
 from gpuconv._core.overlap import overlaps
 from gpuconv._core.partition import Block, box, cube_shape, cut, relative, slices
-from gpuconv._core.passes import Halo
+from gpuconv._core.passes import FilterStep, Halo
 from gpuconv._core.patches import wrapped
 from gpuconv._core.problem import Shape
 from gpuconv._cuda import chain
@@ -45,10 +45,9 @@ def program(card: Card, filter: TypedFilter, x: Tensor, out: Tensor) -> Program 
     return recorded
 
 
-def resident(gpu: Runtime, filter: TypedFilter, otherwise: Fill) -> Callable[..., None]:
-    """``step(x, out, fresh)`` for arrays on the current GPU. It waits only for a checked result.
+def resident(gpu: Runtime, filter: TypedFilter, otherwise: Fill) -> FilterStep:
+    """For arrays on the current GPU. It waits only for a checked result.
 
-    Unless `out` is `fresh` it may overlap `x`, and a result that does not fit leaves it as it was.
     `otherwise` runs what the kernels cannot, and raises the error of such a result.
     """
     checked, cupy = filter.checked, gpu.cupy
@@ -89,11 +88,11 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
 
     def nbytes(block: Shape) -> int:
         middle = (range(h.cells, h.cells + n) for n, h in zip(block, halos, strict=True))
-        cells = map(len, map(_held, middle, halos, x.shape))
+        cells = map(len, map(Halo.around, halos, middle, x.shape))
         return prod(cells) * (x.itemsize + out.itemsize)
 
     def run(kept: Block) -> None:
-        held = tuple(map(_held, kept, halos, x.shape))
+        held = tuple(map(Halo.around, halos, kept, x.shape))
         cells = gpu.upload(wrapped(x, held))
         fill(cells, result := gpu.cupy.empty_like(cells, filter.dtype))
         gpu.download(result[slices(relative(kept, held))], out[slices(kept)])
@@ -108,12 +107,3 @@ def in_blocks(gpu: Runtime, filter: TypedFilter, fill: Fill, x: Array, out: Arra
                 run(kept)
             return
         limit = nbytes(block) // 2
-
-
-def _held(kept: range, halo: Halo, size: int) -> range:
-    """The positions that a block needs. They lie beyond the ends only where the axis wraps."""
-    wraps = "circular" in halo.modes
-    start, stop = kept.start - halo.cells, kept.stop + halo.cells
-    if stop - start >= size or (wraps and len(halo.modes) > 1):
-        return range(size)
-    return range(start, stop) if wraps else range(max(start, 0), min(stop, size))

@@ -10,12 +10,12 @@ from gpuconv._api.arguments import omits_nan, one_of
 from gpuconv._api.arrays import hand_back
 from gpuconv._core import caches
 from gpuconv._core.dtypes import DoesNotFit, DType, native, real_dtype, sum_dtype
-from gpuconv._core.passes import Filter
+from gpuconv._core.passes import Filter, FilterStep
 from gpuconv._core.problem import Precision
 from gpuconv._filters.devices import as_array, device_of, on_gpu, on_host
 
 from . import _arguments, _devices
-from ._devices import FilterCall, FilterStep
+from ._devices import FilterCall
 
 _STEP_BYTES = 24 << 10
 _PLAIN = frozenset({int, float, str, bool, type(None)})

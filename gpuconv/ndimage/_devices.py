@@ -13,7 +13,7 @@ from gpuconv._core.chain import arithmetic, folding
 from gpuconv._core.chain.arithmetic import Cells, TypedFilter
 from gpuconv._core.dtypes import Array, DType, native, real_dtype
 from gpuconv._core.overlap import overlaps
-from gpuconv._core.passes import Filter, Footprint
+from gpuconv._core.passes import Filter, FilterStep, Footprint
 from gpuconv._core.problem import Shape
 from gpuconv._cpu import chain
 from gpuconv._cpu.runtime.threads import worthwhile
@@ -22,11 +22,7 @@ from gpuconv._cuda.runtime.tensor import Tensor
 from gpuconv._filters.devices import device_of
 from gpuconv._plan import chains
 
-from . import _cupy
-
-FilterStep = Callable[[Any, Any, bool], None]
-"""Takes the input, the output, and whether that is new. If not, it may overlap the input, and a
-result that does not fit must leave it as it was."""
+from . import _complex, _cupy
 
 _MAX_TEMPORARY_BYTES = 64 << 20
 _BYTES_PER_TAP = 32
@@ -161,39 +157,13 @@ Backend = Callable[[Filter, Cells, Shape, Shape], FilterStep]
 
 def _by_parts(call: FilterCall, x: Any, backend: Backend, xp: Any) -> FilterStep:
     """Real filters for real or complex data."""
-    real = partial(_by_range, backend, real_dtype(native(x.dtype)), x.shape, x.strides)
-    if len(call.parts) == 1:
-        return real(call.parts[0])
 
-    def both(*parts: Filter) -> FilterStep:
-        first, second = map(real, parts)
+    def real(filter: Filter, like: Any) -> FilterStep:
+        return _by_range(backend, real_dtype(native(x.dtype)), like.shape, like.strides, filter)
 
-        def step(x: Any, out: Any, fresh: bool) -> None:
-            x = x if fresh or not overlaps(x, out) else x.copy()
-            first(x.real, out.real, True)
-            second(x.imag, out.imag, True)
-
-        return step
-
-    if not call.parts[0].magnitude:
-        return both(*call.parts)
-
-    def derivative(number: int) -> FilterStep:
-        alone = (p._replace(branches=(p.branches[number],), signs=(1,)) for p in call.parts)
-        return both(*(part._replace(magnitude=False) for part in alone))
-
-    terms = list(map(derivative, range(len(call.parts[0].branches))))
-
-    @np.errstate(all="ignore")
-    def root_of_squares(x: Any, out: Any, fresh: bool) -> None:
-        """Of complex numbers, as SciPy has it: the squares are not those of their magnitudes."""
-        total, term = xp.zeros(out.shape, complex), xp.empty(out.shape, native(out.dtype))
-        for step in terms:
-            step(x, term, True)
-            total += term.astype(complex) ** 2
-        out[...] = xp.sqrt(total)
-
-    return root_of_squares
+    return (
+        real(call.parts[0], x) if len(call.parts) == 1 else _complex.step(call.parts, x, real, xp)
+    )
 
 
 def _by_range(

@@ -11,6 +11,7 @@ import gpuconv
 from gpuconv import ndimage
 from gpuconv._core import caches
 from gpuconv._core.chain import folding
+from gpuconv.ndimage import _complex
 
 MODES = "reflect", "constant", "nearest", "mirror", "wrap"
 
@@ -84,3 +85,21 @@ def test_shortcuts_keep_wide_integers_exact(side):
 def test_a_masked_cval_is_refused():
     with pytest.raises(TypeError, match="cval is a masked array"):
         ndimage.gaussian_filter(np.ones(3), 1, mode="constant", cval=np.ma.masked)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "wrap", ["wrap", "mirror"]])
+def test_a_complex_gradient_magnitude_goes_block_by_block(mode, monkeypatch):
+    x = np.random.default_rng(0).random((600, 1000)).view(complex)
+    expected = scipy.ndimage.gaussian_gradient_magnitude(x, 1, mode=mode)
+    monkeypatch.setattr(_complex, "_HOST_CELLS", 1 << 14)
+    caches.clear()
+    out = ndimage.gaussian_gradient_magnitude(x, 1, mode=mode)
+    tracemalloc.start()
+    ndimage.gaussian_gradient_magnitude(x, 1, mode=mode, output=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(out, expected, atol=1e-12)
+    assert_allclose(ndimage.gaussian_gradient_magnitude(x, 1, mode=mode, output=x), out)
+    caches.clear()
+    # An axis that both wraps and reflects cannot be cut.
+    assert peak < x.nbytes or not isinstance(mode, str)
