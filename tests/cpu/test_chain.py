@@ -43,7 +43,7 @@ def test_blocks_and_sweeps_change_nothing(examples, tiny_blocks, monkeypatch):
 
     @for_all(examples, some, st.sampled_from([300, 1500, 6000]), st.booleans(), st.booleans())
     @example(Call("white_tophat", noise((24, 24, 24), "f4"), {"size": 9}), 6000, False, False)
-    @example(Call("gaussian_filter", noise((24, 24), "f8"), {"sigma": 5}), 6000, False, False)
+    @example(Call("gaussian_filter", noise((24, 24), "f4"), {"sigma": 2}), 1500, False, False)
     def check(call, nbytes, in_place, omit):
         x = call.x.copy(order="K")
         if omit and call.name in ("uniform_filter", "grey_opening") and x.dtype.kind == "f":
