@@ -72,3 +72,17 @@ struct Slide {
   int outputs;  // of one thread
   int threads;
 };
+
+// The taps that a block of wgrad.cu owns along one axis. Tap t reads phase t % phases of the halo,
+// moved on by t / phases * shift places.
+struct Taps {
+  int count, phases, shift;
+};
+
+// One of wgrad.cu's two arrays in shared memory; see wgrad_loader.cuh.
+struct Staging {
+  int channels, positions;
+  int pieces, piece_planes;  // whose loads a thread has in flight
+  bool vectors;              // whether the array has whole chunks of adjacent channels
+  bool ragged;               // whether the last block has channels that the array lacks
+};

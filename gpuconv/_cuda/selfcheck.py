@@ -30,8 +30,8 @@ _SUMMED = {
 """Each factor, and its axis of those that are summed over."""
 
 
-def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, bool]:
-    """A small problem on the same core, ragged in every direction, and whether it takes a halo."""
+def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, tuple[str, ...]]:
+    """A small problem on the same core, ragged in every direction, and the kernels to try."""
     real = real_problem(problem)
     dtype = cores.factor_dtype(real) if algorithm == "mma" else real.dtype
     dtypes = Operands.of(x=dtype, y=dtype, weight=dtype)
@@ -40,12 +40,11 @@ def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, bool]
         axes = Axis(9, 1).fit(0, 0), Axis(10, 1).fit(0, 0)
     trial = Problem("conv", axes, 2, 1, 24, 136, dtypes, precision=real.precision)
     if real.kind == "grad_weight":
-        return trial.but(kind="grad_weight"), False
+        trial = trial.but(kind="grad_weight")
     try:
-        on_halo = gemm.takes_halo(algorithm, real, card)
+        return trial, gemm.kernels(algorithm, real, card)
     except Unsupported:  # Then it only runs a rewritten form of the problem.
-        on_halo = False
-    return trial, on_halo
+        return trial, ("gemm",)
 
 
 def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool | None:
@@ -55,14 +54,23 @@ def verdict(gpu: Runtime, algorithm: str, problem: Problem, run: bool) -> bool |
     """
     if algorithm not in TENSOR_CORES:
         return True
+    trial, kernels = _trial(algorithm, problem, gpu.card())
+    for kernel in kernels:
+        if not (passed := _kernel_verdict(gpu, algorithm, trial, kernel, run)):
+            return passed
+    return True
+
+
+def _kernel_verdict(
+    gpu: Runtime, algorithm: str, trial: Problem, source: str, run: bool
+) -> bool | None:
     card = gpu.card()
-    trial, on_halo = _trial(algorithm, problem, card)
-    key = card, trial, on_halo
+    key = card, trial, source
     if (algorithm, key) in gpu.verdicts:
         return gpu.verdicts[algorithm, key]
     checked = Program(card)
-    gemm.record_trial(algorithm, Task(checked, trial, dense_tensors(trial)), on_halo)
-    kernel = next(step.kernel for step in checked.launches if step.kernel.name in ("gemm", "halo"))
+    gemm.record_trial(algorithm, Task(checked, trial, dense_tensors(trial)), source)
+    kernel = next(step.kernel for step in checked.launches if step.kernel.name == source)
     name = "check-" + re.sub(r"\W", "-", f"{card.name} {gpu.driver_version()}")
     outcomes = [data for _, data in compiler.stored(kernel, name) if data in (b"pass", b"fail")]
     if not run:

@@ -28,6 +28,8 @@ LAYERS = {
     "decoder": ("grad_input", "f4", 64, 128, 4, 2, False),
     "shortcut_gradient": ("grad_input", "f2", 256, 512, 1, 2, True),
     "weight_gradient": ("grad_weight", "f4", 64, 64, 3, 1, False),
+    "weight_gradient_float16": ("grad_weight", "f2", 96, 96, 3, 1, False),
+    "weight_gradient_pointwise": ("grad_weight", "f2", 64, 256, 1, 1, False),
     "weight_gradient_last": ("grad_weight", "f2", 64, 128, 3, 2, True),
 }
 
@@ -120,7 +122,14 @@ def test_every_configuration_splits_a_long_sum(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", REFERENCE_CARDS)
 def test_large_layers_compile_with_no_spill_in_a_main_loop(arch):
-    for name in ("float32", "float16_last", "stem", "decoder", "weight_gradient"):
+    for name in (
+        "float32",
+        "float16_last",
+        "stem",
+        "decoder",
+        "weight_gradient",
+        "weight_gradient_float16",
+    ):
         for launch in automatic(layer(*LAYERS[name]), REFERENCE_CARDS[arch]).launches:
             compiled = sass.inspect(launch.kernel)
             assert not compiled.warnings and not compiled.count({"LDL", "STL"}), (

@@ -1,4 +1,4 @@
-"""The GEMM algorithms, one for each kind of core, and which of the two kernels a layer takes."""
+"""The GEMM algorithms, one for each kind of core, and which of the kernels a layer takes."""
 
 from collections.abc import Callable
 from math import prod
@@ -12,11 +12,14 @@ from . import cores, halo, taps
 from .cores import Core
 from .forms import is_pointwise
 from .layers import sweeps
+from .wgrad import wgrad
 
 _FEW_COLUMNS = 32
 """Those of the narrowest tile of ``gemm.cu``."""
 _ONE_BLOCK = 128
 """Columns up to which ``halo.cu`` stages each cell only once."""
+_NEAR_TAPS = 3
+"""The largest dilation at which the taps of a weight gradient share enough of a halo."""
 
 
 def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
@@ -45,27 +48,53 @@ def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
 
 
 def _can_halo(problem: Problem, core: Core, card: Card) -> bool:
-    if problem.kind == "grad_weight" or (core.name == "wgmma" and core.tf32x3):
+    if core.name == "wgmma" and core.tf32x3:
         return False
     return halo.fits(problem, core, card)
 
 
-def takes_halo(algorithm: str, problem: Problem, card: Card) -> bool:
-    """Whether an algorithm's menu is of ``halo.cu``, rather than ``gemm.cu``."""
+def _forward_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
+    """Of a convolution or an input gradient."""
+    problem, card, found = task.problem, task.program.card, []
+    if (thorough or _suits_halo(problem, core, card)) and _can_halo(problem, core, card):
+        found += halo.offers(task, core, thorough)
+    if taps.accepts(problem) and (thorough or not found):
+        found += taps.offers(task, core, thorough)
+    return found
+
+
+def _weight_gradient_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
+    """``gemm.cu`` is a rival only where it needs no packing, so that a layer has few kernels."""
+    far_taps = any(axis.taps > 1 and axis.dilation > _NEAR_TAPS for axis in task.problem.axes)
+    found = []
+    if wgrad.accepts(core) and (thorough or not far_taps):
+        found += wgrad.offers(task, core, thorough)
+    if thorough or not found or not taps.packs(task, core):
+        found += taps.offers(task, core, thorough)
+    return found
+
+
+def kernels(algorithm: str, problem: Problem, card: Card) -> tuple[str, ...]:
+    """Those that an algorithm's menu may have for a problem."""
     core = _CORES[algorithm](problem, card)
-    return _can_halo(problem, core, card) and _suits_halo(problem, core, card)
+    if problem.kind == "grad_weight":
+        return ("wgrad", "gemm") if wgrad.accepts(core) else ("gemm",)
+    on_halo = _can_halo(problem, core, card) and _suits_halo(problem, core, card)
+    return ("halo",) if on_halo else ("gemm",)
 
 
-def record_trial(algorithm: str, task: Task, on_halo: bool) -> None:
+def record_trial(algorithm: str, task: Task, kernel: str) -> None:
     """The cheapest on the menu of one kernel, whichever the layer would take."""
     core = _CORES[algorithm](task.problem, task.program.card)
-    offers = (halo.offers if on_halo else taps.offers)(task, core, False)
-    _build(task, min(offers, key=lambda offer: offer.seconds).variant)
+    offers = {"halo": halo.offers, "wgrad": wgrad.offers, "gemm": taps.offers}[kernel]
+    _build(task, min(offers(task, core, False), key=lambda offer: offer.seconds).variant)
 
 
-def _build(task: Task, variant: halo.Variant | taps.Variant) -> None:
+def _build(task: Task, variant: halo.Variant | wgrad.Variant | taps.Variant) -> None:
     if isinstance(variant, halo.Variant):
         halo.record(task, variant)
+    elif isinstance(variant, wgrad.Variant):
+        wgrad.record(task, variant)
     else:
         taps.record(task, variant)
 
@@ -74,14 +103,8 @@ def _algorithm(choose_core: Callable[[Problem, Card], Core]) -> GpuAlgorithm:
     def offers(task: Task, thorough: bool) -> list[Offer]:
         program, problem, _ = task
         require(not problem.pooling and not problem.empty and problem.precision != "reproducible")
-        core, found = choose_core(problem, program.card), []
-        if (thorough or _suits_halo(problem, core, program.card)) and _can_halo(
-            problem, core, program.card
-        ):
-            found += halo.offers(task, core, thorough)
-        if taps.accepts(problem) and (thorough or not found):
-            found += taps.offers(task, core, thorough)
-        return found
+        listing = _weight_gradient_offers if problem.kind == "grad_weight" else _forward_offers
+        return listing(task, choose_core(problem, program.card), thorough)
 
     return Algorithm(offers, _build)
 

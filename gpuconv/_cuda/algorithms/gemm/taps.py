@@ -34,6 +34,14 @@ def accepts(problem: Problem) -> bool:
     return phases <= _MAX_PHASES or not problem.transposed
 
 
+def packs(task: Task, core: Core) -> bool:
+    """Whether tensor cores need a copy of some operand."""
+    form = form_of(task.problem, task.operands, core)
+    source, _, weight = form.view(task.operands)
+    factors = zip((source, weight), form.line_axes, strict=True)
+    return any(access(tensor, axis, core, False) == "packed" for tensor, axis in factors)
+
+
 def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     (program, problem, operands), card = task, task.program.card
     form = form_of(problem, operands, core)
