@@ -20,6 +20,8 @@ _ONE_BLOCK = 128
 """Columns up to which ``halo.cu`` stages each cell only once."""
 _NEAR_TAPS = 3
 """The largest dilation at which the taps of a weight gradient share enough of a halo."""
+_MANY_CHANNELS = 512
+"""From here on, ``wgrad.cu`` would gather each cell for eight blocks or more."""
 
 
 def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
@@ -63,11 +65,17 @@ def _forward_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     return found
 
 
+def _suits_wgrad(problem: Problem, core: Core) -> bool:
+    """Unless taps share little, or 16-bit cells serve so many products that packing them pays."""
+    far_taps = any(axis.taps > 1 and axis.dilation > _NEAR_TAPS for axis in problem.axes)
+    wide = min(problem.channels, problem.filters) >= _MANY_CHANNELS
+    return not (far_taps or (wide and core.factor.itemsize == 2 and not problem.channels_last))
+
+
 def _weight_gradient_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     """``gemm.cu`` is a rival only where it needs no packing, so that a layer has few kernels."""
-    far_taps = any(axis.taps > 1 and axis.dilation > _NEAR_TAPS for axis in task.problem.axes)
     found = []
-    if wgrad.accepts(core) and (thorough or not far_taps):
+    if wgrad.accepts(core) and (thorough or _suits_wgrad(task.problem, core)):
         found += wgrad.offers(task, core, thorough)
     if thorough or not found or not taps.packs(task, core):
         found += taps.offers(task, core, thorough)
