@@ -80,6 +80,20 @@ def _with_phases(forward: CpuAlgorithm, for_phases: CpuAlgorithm | None = None) 
     return Algorithm(offers, build)
 
 
+def _whole_or_in_phases(whole: CpuAlgorithm) -> CpuAlgorithm:
+    """For an algorithm that takes some input gradients as they are."""
+    in_phases = _with_phases(whole)
+
+    def offers(problem: Problem, thorough: bool) -> Iterable[Offer]:
+        try:
+            return [offer._replace(variant=whole) for offer in whole.offers(problem, thorough)]
+        except Unsupported:
+            found = in_phases.offers(problem, thorough)
+            return [offer._replace(variant=in_phases) for offer in found]
+
+    return Algorithm(offers, lambda problem, chosen: chosen.build(problem, None))
+
+
 def _on_blas(banded: bool) -> CpuAlgorithm:
     """An input gradient may run its phases one by one, or interleaved in one convolution."""
 
@@ -122,7 +136,7 @@ _POOLING: dict[str, CpuAlgorithm] = {
     "separable": _one_way(separable.seconds, separable.prepare),
 }
 if jit.available():
-    _CONVOLUTION["compiled"] = _with_phases(compiled.ALGORITHM)
+    _CONVOLUTION["compiled"] = _whole_or_in_phases(compiled.ALGORITHM)
     _POOLING["compiled"] = compiled.ALGORITHM
 
 

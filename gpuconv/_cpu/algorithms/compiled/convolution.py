@@ -1,74 +1,109 @@
-"""The blocks of a convolution, or of its weight gradient."""
+"""The blocks of a convolution and of its gradients."""
 
-from collections.abc import Hashable
-from functools import partial
+from functools import cache, partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import Array
+from gpuconv._core.constants import derived
+from gpuconv._core.dtypes import Array, is_whole
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block
-from gpuconv._core.problem import Problem, Run, Shape
-from gpuconv._cpu.algorithms import forward, gemm, weight_gradient
+from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._cpu.algorithms import direct, phases, weight_gradient
+from gpuconv._cpu.results import all_finite
 from gpuconv._cpu.runtime.scratch import Scratch
 
-from . import jit
-from .tables import Loop, Walk, Windows
+from .blocks import TiledBlock, run_tiled
+from .jit import Loop
+from .plans import Plan
+from .staging import Operand
 
 
-class _Block(Windows):
-    def __init__(self, problem: Problem, walk: Walk, loop: Loop, block: Block) -> None:
-        super().__init__(problem, problem.axes, walk, jit.lanes(walk.dtype), block)
-        self.form: Hashable = "compiled", walk
+def convolving(problem: Problem, plan: Plan) -> Loop:
+    walk, fused = plan.walk, problem.precision != "reproducible"
+    return plan.loop("convolve", walk.woven, fused)
+
+
+def packed(block: TiledBlock, values: Array) -> Array:
+    """Weights ``(G, K, C, *taps)`` or biases, flat. Across channels, each one is a slot."""
+    if not block.walk.across:
+        return np.require(values, block.walk.dtype, "CA").reshape(-1)
+    groups, lanes = len(values), block.lanes
+    rows = np.zeros((ceil_div(groups, lanes), lanes, values[0].size), block.walk.dtype)
+    rows.reshape(-1, *values.shape[1:])[:groups] = values
+    return rows.mT.ravel()
+
+
+def _convolution(problem: Problem, plan: Plan) -> Run:
+    """Or an input gradient, whose operands come as those of a convolution."""
+    loop, walk, relu = convolving(problem, plan), plan.walk, problem.relu
+    terms = walk.channels * problem.taps
+    form, no_bias = ("compiled", walk.across, walk.dtype), np.empty(0, walk.dtype)
+
+    def run(operands: Operands[Any]) -> None:
+        x, y = Operand.of(operands.x, walk.source, walk), Operand.result(operands.y, problem, walk)
+        weight, bias = operands[2:4]
+
+        def work(block: TiledBlock, scratch: Scratch) -> None:
+            ours = weight[block.index[1:3]]
+            weights = derived(ours, form, partial(packed, block, ours))
+            biases = no_bias if bias is None else packed(block, bias[block.index[1:3]])
+            sums, flat = block.target(y, scratch)
+            block.run(
+                loop, block.source(x, 0, scratch), flat, scratch, weights, terms, biases, relu
+            )
+            block.deliver(sums, y, problem.dtype)
+
+        run_tiled(work, blocks, plan)
+
+    blocks = plan.grid(partial(TiledBlock, plan))
+    return run
+
+
+def _input_gradient(problem: Problem, plan: Plan) -> Run:
+    convolve, whole = _convolution(problem, plan), is_whole(problem.dtypes.weight)
+    exactly = cache(lambda: phases.input_gradient(problem, direct.convolution))
+
+    def run(operands: Operands[Any]) -> None:
+        x, y, weight, bias = operands[:4]
+        # Zeros can stand in for absent cells under any weight but NaN and Inf.
+        if whole or all_finite(weight):
+            convolve(Operands(y, x, weight.swapaxes(1, 2), bias, None, None))
+        else:
+            exactly()(operands)
+
+    return run
+
+
+class _GradientBlock(TiledBlock):
+    def __init__(self, plan: Plan, loop: Loop, block: Block) -> None:
+        super().__init__(plan, block)
         self._loop = loop
 
-    def weights(self, weight: Array) -> tuple[Array, bool]:
-        """Flat, and whether all groups share them. Across channels, each term has a slot."""
-        shared, dtype = len(weight) == 1, self.walk.dtype
-        if not self.walk.across:
-            return np.array(weight, dtype, order="C").reshape(-1), shared
-        rows = np.zeros((ceil_div(len(weight), self.lanes) * self.lanes, self.walk.terms), dtype)
-        rows[: None if shared else len(weight)] = weight.reshape(len(weight), -1)
-        return rows.reshape(-1, self.lanes, self.walk.terms).mT.ravel(), shared
-
-    def sums(
-        self, x: Array, weights: tuple[Array, bool], y: Array | None, scratch: Scratch
-    ) -> Array:
-        padded, sums = self.padded(x, 0, scratch), self.outputs("sums", scratch, y)
-        tables = self.tables(padded, sums, shared=weights[1])
-        self._loop(*tables, padded.cells, weights[0], sums.cells, sums.cells)
-        return sums.array
-
     def add_gradient(self, x: Array, y: Array, target: Array, scratch: Scratch) -> None:
-        padded, factors, (groups, filters) = (
-            self.padded(x, 0, scratch),
-            self.read(y, scratch),
-            target.shape[:2],
-        )
-        planes = ceil_div(groups, self.lanes) if self.walk.across else groups * filters
-        sums = scratch.array("product", (planes, self.walk.terms, self.lanes), self.walk.dtype)
+        walk, lanes, (groups, filters) = self.walk, self.lanes, target.shape[:2]
+        planes = ceil_div(groups, lanes) if walk.across else groups * filters
+        sums = scratch.array("product", (planes, prod(target.shape[2:]), lanes), walk.dtype)
         sums.fill(0)
-        flat = sums.reshape(-1)
-        self._loop(*self.tables(padded, factors), padded.cells, factors.cells, flat, flat)
-        sums = sums[:, : prod(target.shape[2:])]
-        if self.walk.across:
-            target += sums.mT.reshape(planes * self.lanes, -1)[:groups].reshape(target.shape)
+        source = self.source(Operand.of(x, walk.source, walk), 0, scratch)
+        factors = self.given(Operand.of(y, walk.dtype, walk), scratch)
+        self.run(self._loop, source, factors, scratch, sums.reshape(-1), sums.shape[1])
+        if walk.across:
+            target += sums.mT.reshape(planes * lanes, -1)[:groups].reshape(target.shape)
         else:
             target += np.einsum("ptl->pt", sums).reshape(target.shape)
 
 
-def prepare(problem: Problem, walk: Walk, shape: Shape, threads: int, scratch_bytes: int) -> Run:
-    dtype, lanes = walk.dtype, jit.lanes(walk.dtype)
-    if problem.kind == "grad_weight":
-        block = partial(_Block, problem, walk, jit.loop("correlate", dtype, walk.step, lanes))
-        cuts = weight_gradient.Blocks(lambda some: [block(some)], shape, threads, scratch_bytes)
-        return weight_gradient.summed(problem, cuts, dtype)
-    if walk.filters > 1:
-        loop = jit.loop("convolve_filters", dtype, walk.step)
-    else:
-        loop = jit.loop("convolve", dtype, walk.step, walk.across, lanes)
-    weight_bytes = (shape[1] + lanes) * shape[2] * walk.terms * dtype.itemsize
-    worker = partial(_Block, problem, walk, loop)
-    blocks = forward.Blocks(worker, shape, threads, scratch_bytes, weight_bytes, uses_blas=False)
-    return forward.convolution(problem, blocks, gemm.exact)
+def _weight_gradient(problem: Problem, plan: Plan) -> Run:
+    block = partial(_GradientBlock, plan, plan.loop("correlate"))
+    blocks = weight_gradient.Blocks(
+        lambda some: [block(some)], plan.block, plan.threads, plan.scratch_bytes
+    )
+    return weight_gradient.summed(problem, blocks, plan.walk.dtype)
+
+
+def prepare(problem: Problem, plan: Plan) -> Run:
+    kinds = {"conv": _convolution, "grad_input": _input_gradient, "grad_weight": _weight_gradient}
+    return kinds[problem.kind](problem, plan)

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -13,7 +13,7 @@ from typing import Any
 from gpuconv._core.algorithm import Unsupported, require
 from gpuconv._core.dtypes import DType
 
-from .tables import Loop
+Loop = Callable[..., None]
 
 _lock = threading.Lock()
 _broken = False
@@ -58,8 +58,8 @@ def lanes(dtype: DType) -> int:
 
 
 @cache
-def loop(name: str, dtype: DType, *constants: int) -> Loop:
+def loop(name: str, dtype: DType, source: DType, *constants: int) -> Loop:
     """One of `loops`, compiled or read from Numba's cache on disk."""
     with _loops() as loops:
-        compiled: Loop = loops.compile_loop(getattr(loops, name), dtype, *constants)
+        compiled: Loop = loops.compile_loop(getattr(loops, name), dtype, source, *constants)
         return compiled

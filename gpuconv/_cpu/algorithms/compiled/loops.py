@@ -1,181 +1,334 @@
 """The compiled loops. They know no geometry: all of it is in the tables that they walk.
 
-A term's cell, for a slot of a plane, is at the sum of the three's offsets in `x`. Terms come in the
-reproducible order. Each function here returns the loop for some constants. Where the lanes are
-channels (`across`), the planes are the inner loop, because they are then neighbours in memory.
+Each function here returns the loop for some constants. A loop takes a block's schedule of `tiles`,
+the `source` that windows slide over, the same as `in_place` if it needs no conversion, the array
+`outputs` with a cell for each window, and `scratch` for a tile.
+
+Where the lanes are channels (`across`), the planes are the inner loop, because they are then
+neighbours in memory.
 """
 
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, get_type_hints
+from zlib import crc32
 
 from numba import config, from_dtype, njit, types
 
 from gpuconv._core.dtypes import Array, DType
 
-from .tables import FILTERS, SLOTS, Loop
+from .jit import Loop
+from .schedules import GRADIENT, TILE, X, Y
+from .sides import (
+    Side,
+    by_slot_of,
+    copy_in,
+    copy_out,
+    fetch_ahead,
+    fill,
+    first_filter,
+    side_of,
+    tables_of,
+)
+from .tables import TERM, Table, Tables
 from .vectors import (
     REGISTER_BYTES,
     add,
+    add_product,
+    add_slots,
     add_to,
+    divide,
     filled,
-    first_lanes,
     if_beats,
+    if_below,
     load,
     load_some,
-    multiply,
     store,
     take,
+    take_every,
+    weave,
 )
+from .walk import BANK, SLOTS
 
 if config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and vectors exist only in compiled code")
 
-_SLOTS_BY_FILTERS = REGISTER_BYTES // 16
-"""Their sums take half of the registers."""
+_WIDTH = REGISTER_BYTES // 16
+"""Slots for each member of a bank, whose sums then take half of the registers."""
+_SOURCES = crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+"""Numba would notice a change to this file, but not to the layout of the tables that it reads."""
 
 
-def compile_loop(make: Callable[..., Loop], dtype: DType, *constants: Any) -> Loop:
-    loop, cell = make(*constants), from_dtype(dtype)
+def compile_loop(
+    make: Callable[..., Loop], dtype: DType, source: DType, turned: bool, *constants: Any
+) -> Loop:
+    loop = make(REGISTER_BYTES // dtype.itemsize, turned or None, *constants)
     # The name tells loops apart, both in Numba's cache and among the symbols that it links.
-    parts = (make.__name__, dtype, *constants, "checked" * bool(config.BOUNDSCHECK))
-    loop.__qualname__ = "_".join(map(str, parts))
-    table, source = (types.Array(item, 1, "C", readonly=True) for item in (types.int64, cell))
-    tables = types.UniTuple(table, 4), types.UniTuple(table, 3), table
-    signature = types.none(*tables, source, source, cell[::1], cell[::1])
+    parts = (make.__name__, dtype, source, turned, *constants, "checked" * bool(config.BOUNDSCHECK))
+    loop.__qualname__ = "_".join(map(str, (*parts, _SOURCES)))
+
+    def flat(item: Any) -> Any:
+        return types.Array(item, 1, "C", readonly=True)
+
+    known = {Table: flat(types.int64), Array: flat(from_dtype(dtype)), type(None): types.none}
+    known |= {bool: types.boolean, int: types.int64, float: types.float64}
+    typed = {name: known[hint] for name, hint in get_type_hints(loop).items()}
+    typed["source"] = flat(from_dtype(source))
+    signature = typed.pop("return")(*typed.values())
+    options = {"nogil": True, "no_cfunc_wrapper": True}
     try:
-        compiled: Loop = njit(signature, nogil=True, cache=True)(loop)
+        compiled: Loop = njit(signature, cache=True, **options)(loop)
     except Exception:  # No folder can be written, or a file in it is damaged in any way.
-        compiled = njit(signature, nogil=True)(loop)
+        compiled = njit(signature, **options)(loop)
     return compiled
 
 
-def convolve(step: int, across: bool, lanes: int) -> Loop:
-    def loop(planes: Any, slots: Any, terms: Array, x: Array, w: Array, y: Array, _: Array) -> None:
-        (plane_x, plane_y, plane_w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        steps = len(slot_x) // SLOTS
-        for outer in range(steps if across else len(plane_x)):
-            for inner in range(len(plane_x) if across else steps):
-                p, s = (inner, outer * SLOTS) if across else (outer, inner * SLOTS)
-                base, first, starts = plane_x[p], plane_w[p], take(slot_x, s, SLOTS)
-                sums = filled(x, SLOTS, 0)
-                for t in range(len(terms)):
-                    cells = load(x, base + terms[t], starts, step)
-                    if across:
-                        products = multiply(cells, load(w, first * lanes, (t * lanes,), 1))
-                    else:
-                        products = multiply(cells, take(w, first + t, 1)[0])
-                    sums = add(sums, products)
-                targets, counts = take(slot_y, s, SLOTS), take(slot_lanes, s, SLOTS)
-                store(y, plane_y[p], targets, counts, plane_lanes[p], sums)
-
-    return loop
-
-
-def convolve_filters(step: int) -> Loop:
-    """`FILTERS` consecutive planes share their cells, and so their loads."""
-    width = _SLOTS_BY_FILTERS
-
-    def loop(planes: Any, slots: Any, terms: Array, x: Array, w: Array, y: Array, _: Array) -> None:
-        (plane_x, plane_y, plane_w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        for p in range(0, len(plane_x), FILTERS):
-            base, firsts = plane_x[p], take(plane_w, p, FILTERS)
-            for s in range(0, len(slot_x), width):
-                starts = take(slot_x, s, width)
-                a = b = c = d = filled(x, width, 0)
-                for t in range(len(terms)):
-                    cells = load(x, base + terms[t], starts, step)
-                    a = add(a, multiply(cells, take(w, firsts[0] + t, 1)[0]))
-                    b = add(b, multiply(cells, take(w, firsts[1] + t, 1)[0]))
-                    c = add(c, multiply(cells, take(w, firsts[2] + t, 1)[0]))
-                    d = add(d, multiply(cells, take(w, firsts[3] + t, 1)[0]))
-                targets, counts = take(slot_y, s, width), take(slot_lanes, s, width)
-                store(y, plane_y[p], targets, counts, plane_lanes[p], a)
-                store(y, plane_y[p + 1], targets, counts, plane_lanes[p + 1], b)
-                store(y, plane_y[p + 2], targets, counts, plane_lanes[p + 2], c)
-                store(y, plane_y[p + 3], targets, counts, plane_lanes[p + 3], d)
-
-    return loop
-
-
-def correlate(step: int, lanes: int) -> Loop:
-    """Add to a weight gradient, which has a slot of sums for each term. Terms come in `SLOTS`."""
-
-    def loop(planes: Any, slots: Any, terms: Array, x: Array, y: Array, w: Array, _: Array) -> None:
-        (plane_x, plane_y, plane_w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        for p in range(len(plane_x)):
-            for t in range(0, len(terms), SLOTS):
-                starts, sums = take(terms, t, SLOTS), filled(x, SLOTS, 0)
-                for s in range(len(slot_x)):
-                    count = min(slot_lanes[s], plane_lanes[p])
-                    cells = load(x, plane_x[p] + slot_x[s], starts, step)
-                    products = multiply(cells, load_some(y, plane_y[p] + slot_y[s], count))
-                    sums = add(sums, first_lanes(products, count))
-                add_to(w, (plane_w[p] + t) * lanes, 1, sums)
-
-    return loop
-
-
-def pool(step: int, across: bool, summing: bool, minimum: bool, numbered: bool) -> Loop:
-    """If `numbered`, `taps` gets the number of each window's winning term, laid out as `y` is."""
+def convolve(lanes: int, turned: Any, step: int, across: bool, woven: bool, fused: bool) -> Loop:
+    """Each filter has so many `terms` among the `weights`. `biases` may be empty."""
 
     def loop(
-        planes: Any, slots: Any, terms: Array, x: Array, _: Array, y: Array, taps: Array
+        tiles: Table,
+        source: Array,
+        in_place: Array,
+        outputs: Array,
+        scratch: Array,
+        weights: Array,
+        terms: int,
+        biases: Array,
+        relu: bool,
     ) -> None:
-        (plane_x, plane_y, _w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        steps = len(slot_x) // SLOTS
-        for outer in range(steps if across else len(plane_x)):
-            for inner in range(len(plane_x) if across else steps):
-                p, s = (inner, outer * SLOTS) if across else (outer, inner * SLOTS)
-                base, starts, winners = plane_x[p], take(slot_x, s, SLOTS), filled(x, SLOTS, 0)
-                state = load(x, base + terms[0], starts, step)
-                if summing:  # A sum starts at +0.
-                    state = add(winners, state)
-                for t in range(1, len(terms)):
-                    cells = load(x, base + terms[t], starts, step)
-                    if numbered:
-                        winners = if_beats(cells, state, minimum, filled(x, SLOTS, t), winners)
+        zeros = filled(weights, _WIDTH, 0)
+
+        def factor(values: Array, number: int) -> Any:
+            return load(values, number * lanes, (0,), 1) if across else take(values, number, 1)[0]
+
+        def bank_sums(
+            t: Tables, x: Side, base: int, starts: Any, first: int, stop: int, w: int
+        ) -> Any:
+            a = b = c = d = zeros
+            for term in range(first, stop, TERM):
+                offset, for_a, for_b, for_c, for_d = take(t.terms, term, TERM)
+                cells = load(x.cells, base + offset, starts, step)
+                if for_a >= 0:
+                    a = add_product(a, cells, factor(weights, w + for_a), fused)
+                if for_b >= 0:
+                    b = add_product(b, cells, factor(weights, w + for_b), fused)
+                if for_c >= 0:
+                    c = add_product(c, cells, factor(weights, w + for_c), fused)
+                if for_d >= 0:
+                    d = add_product(d, cells, factor(weights, w + for_d), fused)
+            if woven:
+                (a, b), (c, d) = weave(a, b), weave(c, d)
+            return a, b, c, d
+
+        def finish(t: Tables, y: Side, sums: Any, member: int, number: int, p: int, s: int) -> None:
+            if len(biases):
+                sums = add(sums, factor(biases, number + take(t.member_filter, member, 1)[0]))
+            if relu:
+                sums = if_beats(zeros, sums, False, zeros, sums)
+            to = y.start + take(t.plane_y, p, 1)[0] + take(t.member_y, member, 1)[0]
+            counts = take(t.counts, member * len(t.slot_x) + s, _WIDTH)
+            most = take(t.plane_lanes, p, 1)[0] if across else lanes
+            store(y.cells, to, take(t.slot_y, s, _WIDTH), counts, most, sums)
+
+        for tile in range(0, len(tiles), TILE):
+            t, done = tables_of(tiles, tile), 0
+            planes, slots, members = len(t.plane_x), len(t.slot_x), len(t.member_y)
+            steps = planes * (members // BANK) * (slots // _WIDTH)
+            x = side_of(tiles, tile, X, source, in_place, scratch, steps)
+            y = side_of(tiles, tile, Y, outputs, outputs, scratch, steps)
+            copy_in(x, 0, turned, lanes)
+            for outer in range(1 if across else planes):
+                for m in range(0, members, BANK):
+                    first, stop = take(t.bank_terms, m // BANK * 2, 2)
+                    for s in range(0, slots, _WIDTH):
+                        for p in range(planes) if across else range(outer, outer + 1):
+                            fetch_ahead(x, done)
+                            fetch_ahead(y, done)
+                            done += 1
+                            base, starts = x.start + t.plane_x[p], take(t.slot_x, s, _WIDTH)
+                            number = first_filter(tiles, tile) + t.plane_filter[p]
+                            a, b, c, d = bank_sums(t, x, base, starts, first, stop, number * terms)
+                            finish(t, y, a, m, number, p, s)
+                            finish(t, y, b, m + 1, number, p, s)
+                            finish(t, y, c, m + 2, number, p, s)
+                            finish(t, y, d, m + 3, number, p, s)
+            copy_out(y, turned, lanes)
+
+    return loop
+
+
+def correlate(lanes: int, turned: Any, step: int, across: bool) -> Loop:
+    """Add to a weight `gradient`, which has a slot of sums for each of a filter's `terms`."""
+
+    def loop(
+        tiles: Table,
+        source: Array,
+        in_place: Array,
+        outputs: Array,
+        scratch: Array,
+        gradient: Array,
+        terms: int,
+    ) -> None:
+        def added(t: Tables, y: Side, sums: Any, cells: Any, member: int, p: int, s: int) -> Any:
+            count = take(t.counts, member * len(t.slot_x) + s, 1)[0]
+            count = min(count, take(t.plane_lanes, p, 1)[0]) if across else count
+            at = take(t.plane_y, p, 1)[0] + take(t.member_y, member, 1)[0] + take(t.slot_y, s, 1)[0]
+            factor = load_some(y.cells, y.start + at, count)
+            # The other lanes may hold anything, and zero times that may be NaN.
+            return if_below(count, add_product(sums, cells, factor, True), sums)
+
+        zeros = filled(gradient, _WIDTH, 0)
+        for tile in range(0, len(tiles), TILE):
+            t, done = tables_of(tiles, tile), 0
+            planes, slots, members = len(t.plane_x), len(t.slot_x), len(t.member_y)
+            steps = planes * (len(t.terms) // (_WIDTH * TERM)) * (slots // SLOTS)
+            x = side_of(tiles, tile, X, source, in_place, scratch, steps)
+            y = side_of(tiles, tile, Y, outputs, outputs, scratch, steps)
+            copy_in(x, 0, turned, lanes)
+            copy_in(y, 0, turned, lanes)
+            for p in range(planes):
+                base, w = (
+                    x.start + t.plane_x[p],
+                    (first_filter(tiles, tile) + t.plane_filter[p]) * terms,
+                )
+                for m in range(0, members, BANK):
+                    first, stop = take(t.bank_terms, m // BANK * 2, 2)
+                    for term in range(first, stop, _WIDTH * TERM):
+                        starts = take_every(t.terms, term, _WIDTH, TERM)
+                        a = b = c = d = zeros
+                        for s in range(slots):
+                            if s % SLOTS == 0:
+                                fetch_ahead(x, done)
+                                fetch_ahead(y, done)
+                                done += 1
+                            cells = load(x.cells, base + take(t.slot_x, s, 1)[0], starts, step)
+                            a, b = (
+                                added(t, y, a, cells, m, p, s),
+                                added(t, y, b, cells, m + 1, p, s),
+                            )
+                            c, d = (
+                                added(t, y, c, cells, m + 2, p, s),
+                                added(t, y, d, cells, m + 3, p, s),
+                            )
+                        add_slots(gradient, w, take_every(t.terms, term + 1, _WIDTH, TERM), a)
+                        add_slots(gradient, w, take_every(t.terms, term + 2, _WIDTH, TERM), b)
+                        add_slots(gradient, w, take_every(t.terms, term + 3, _WIDTH, TERM), c)
+                        add_slots(gradient, w, take_every(t.terms, term + 4, _WIDTH, TERM), d)
+
+    return loop
+
+
+def pool(lanes: int, turned: Any, step: int, across: bool, summing: bool, minimum: bool) -> Loop:
+    in_turn = tuple(range(0, SLOTS * lanes, lanes))
+
+    def loop(
+        tiles: Table, source: Array, in_place: Array, outputs: Array, scratch: Array, blank: float
+    ) -> None:
+        for tile in range(0, len(tiles), TILE):
+            t, divisors = tables_of(tiles, tile), by_slot_of(tiles, tile, outputs)
+            planes, steps = len(t.plane_x), len(t.slot_x) // SLOTS
+            x = side_of(tiles, tile, X, source, in_place, scratch, planes * steps)
+            y = side_of(tiles, tile, Y, outputs, outputs, scratch, planes * steps)
+            copy_in(x, blank, turned, lanes)
+            for outer in range(steps if across else planes):
+                for inner in range(planes if across else steps):
+                    p, s = (inner, outer * SLOTS) if across else (outer, inner * SLOTS)
+                    done = outer * (planes if across else steps) + inner
+                    fetch_ahead(x, done)
+                    fetch_ahead(y, done)
+                    base, starts = x.start + t.plane_x[p], take(t.slot_x, s, SLOTS)
+                    state = load(x.cells, base, starts, step)
+                    if summing:  # A sum starts at +0.
+                        state = add(filled(outputs, SLOTS, 0), state)
+                    for term in range(TERM, t.bank_terms[1], TERM):
+                        cells = load(x.cells, base + take(t.terms, term, 1)[0], starts, step)
+                        if summing:
+                            state = add(state, cells)
+                        else:
+                            state = if_beats(cells, state, minimum, cells, state)
                     if summing:
-                        state = add(state, cells)
+                        state = divide(state, load(divisors, s * lanes, in_turn, 1))
+                    targets, counts = take(t.slot_y, s, SLOTS), take(t.counts, s, SLOTS)
+                    store(y.cells, y.start + t.plane_y[p], targets, counts, t.plane_lanes[p], state)
+            copy_out(y, turned, lanes)
+
+    return loop
+
+
+def search(lanes: int, turned: Any, step: int, across: bool, minimum: bool, backward: bool) -> Loop:
+    """Find each window's winning tap.
+
+    Forward, `outputs` gets the winning cells, and `taps`, which is laid out alike, their numbers.
+    `backward`, `outputs` are added to those cells of `gradient`, and `taps` holds a few slots.
+    """
+    in_turn, whole = tuple(range(0, SLOTS * lanes, lanes)), (lanes,) * SLOTS
+
+    def loop(
+        tiles: Table,
+        source: Array,
+        in_place: Array,
+        outputs: Array,
+        scratch: Array,
+        blank: float,
+        taps: Array,
+        gradient: Array,
+    ) -> None:
+        def send_back(
+            t: Tables,
+            y: Side,
+            sums: Side,
+            slot: int,
+            first_cell: int,
+            first_window: int,
+            count: int,
+        ) -> None:
+            for lane in range(count):
+                tap = types.int32(take(taps, slot * lanes + lane, 1)[0])
+                cell = first_cell + lane * step + take(t.terms, tap * TERM, 1)[0]
+                add_to(sums.cells, cell, take(y.cells, first_window + lane, 1)[0])
+
+        for tile in range(0, len(tiles), TILE):
+            t, firsts = tables_of(tiles, tile), by_slot_of(tiles, tile, outputs)
+            planes, steps = len(t.plane_x), len(t.slot_x) // SLOTS
+            x = side_of(tiles, tile, X, source, in_place, scratch, planes * steps)
+            y = sums = side_of(tiles, tile, Y, outputs, outputs, scratch, planes * steps)
+            copy_in(x, blank, turned, lanes)
+            if backward:
+                sums = side_of(tiles, tile, GRADIENT, gradient, gradient, scratch, planes * steps)
+                copy_in(y, 0, turned, lanes)
+                fill(sums.cells, 0, lanes)
+            for outer in range(steps if across else planes):
+                for inner in range(planes if across else steps):
+                    p, s = (inner, outer * SLOTS) if across else (outer, inner * SLOTS)
+                    done = outer * (planes if across else steps) + inner
+                    fetch_ahead(x, done)
+                    fetch_ahead(y, done)
+                    base, starts = x.start + t.plane_x[p], take(t.slot_x, s, SLOTS)
+                    best, winners = filled(taps, SLOTS, blank), load(firsts, s * lanes, in_turn, 1)
+                    for tap in range(t.bank_terms[1] // TERM):
+                        cells = load(x.cells, base + take(t.terms, tap * TERM, 1)[0], starts, step)
+                        winners = if_beats(cells, best, minimum, filled(taps, SLOTS, tap), winners)
+                        best = if_beats(cells, best, minimum, cells, best)
+                    to, most = y.start + t.plane_y[p], t.plane_lanes[p]
+                    targets, counts = take(t.slot_y, s, SLOTS), take(t.counts, s, SLOTS)
+                    if backward:
+                        fetch_ahead(sums, done)
+                        store(taps, 0, in_turn, whole, lanes, winners)
+                        for n in range(SLOTS):
+                            send_back(
+                                t,
+                                y,
+                                sums,
+                                n,
+                                base + starts[n],
+                                to + targets[n],
+                                min(counts[n], most),
+                            )
                     else:
-                        state = if_beats(cells, state, minimum, cells, state)
-                targets, counts = take(slot_y, s, SLOTS), take(slot_lanes, s, SLOTS)
-                store(y, plane_y[p], targets, counts, plane_lanes[p], state)
-                if numbered:
-                    store(taps, plane_y[p], targets, counts, plane_lanes[p], winners)
-
-    return loop
-
-
-def add_to_winners(step: int, across: bool) -> Loop:
-    def loop(
-        planes: Any, slots: Any, terms: Array, y: Array, taps: Array, x: Array, _: Array
-    ) -> None:
-        (plane_x, plane_y, _w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        for outer in range(len(slot_x) if across else len(plane_x)):
-            for inner in range(len(plane_x) if across else len(slot_x)):
-                p, s = (inner, outer) if across else (outer, inner)
-                base, first = plane_x[p] + slot_x[s], plane_y[p] + slot_y[s]
-                for lane in range(min(slot_lanes[s], plane_lanes[p])):
-                    # Unsigned indices spare Numba the test for negative ones.
-                    window = types.uint64(first + lane)
-                    tap = types.uint64(types.int32(taps[window]))
-                    x[types.uint64(base + lane * step + terms[tap])] += y[window]
-
-    return loop
-
-
-def add_to_windows(step: int) -> Loop:
-    """With the terms from last to first, each cell meets its windows in row-major order."""
-
-    def loop(
-        planes: Any, slots: Any, terms: Array, y: Array, _y: Array, x: Array, _: Array
-    ) -> None:
-        (plane_x, plane_y, _w, plane_lanes), (slot_x, slot_y, slot_lanes) = planes, slots
-        for p in range(len(plane_x)):
-            for t in range(len(terms) - 1, -1, -1):
-                for s in range(len(slot_x)):
-                    count = min(slot_lanes[s], plane_lanes[p])
-                    shares = load_some(y, plane_y[p] + slot_y[s], count)
-                    add_to(x, plane_x[p] + slot_x[s] + terms[t], step, shares)
+                        store(y.cells, to, targets, counts, most, best)
+                        store(taps, to, targets, counts, most, winners)
+            if backward:
+                copy_out(sums, turned, lanes)
 
     return loop

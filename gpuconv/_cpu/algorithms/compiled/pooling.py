@@ -7,145 +7,146 @@ from typing import Any
 import numpy as np
 
 from gpuconv._core.dtypes import Array
-from gpuconv._core.partition import Block, covering, slices, trailing
-from gpuconv._core.problem import Operands, Problem, Run, Shape
-from gpuconv._cpu.algorithms.pooling.windows import (
-    Winners,
-    Work,
-    divisors,
-    real_axes,
-    run_on_grid,
-    worst,
-)
-from gpuconv._cpu.results import write
-from gpuconv._cpu.runtime.copies import copy
+from gpuconv._core.geometry import Axis
+from gpuconv._core.partition import Block, box, held_cells, rebased, slices
+from gpuconv._core.problem import Operands, Problem, Run
+from gpuconv._cpu.algorithms.pooling.windows import Winners, divisors, worst
 from gpuconv._cpu.runtime.scratch import Scratch
 
-from . import jit
-from .tables import Flat, Loop, Tables, Walk, Windows
+from .blocks import Source, TiledBlock, run_tiled
+from .convolution import convolving, packed
+from .plans import Plan
+from .staging import Operand
+from .walk import SLOTS
 
 
-def _windows(problem: Problem, walk: Walk, block: Block) -> Windows:
-    return Windows(problem, real_axes(problem), walk, jit.lanes(walk.dtype), block)
-
-
-def _pooled(problem: Problem, walk: Walk, pool: Loop, block: Block) -> Work:
-    windows, averaging = _windows(problem, walk, block), problem.kind == "avg_pool"
-    blank, divisor = (0, divisors(problem, block[3:])) if averaging else (worst(problem), None)
-
-    def work(operands: Operands[Any], scratch: Scratch) -> None:
-        target = operands.y[windows.index]
-        x = windows.padded(operands.x, blank, scratch)
-        y = windows.outputs("sums", scratch, target if target.dtype == problem.dtype else None)
-        pool(*windows.tables(x, y), x.cells, x.cells, y.cells, y.cells)
-        if divisor:
-            np.divide(y.array, divisor(), out=y.array)
-        if y.array is not target:
-            write(y.array, target, problem.dtype)
-
-    return work
-
-
-def _search(windows: Windows, pool: Loop, x: Flat, scratch: Scratch) -> tuple[Flat, Flat, Tables]:
-    """The winning cells, and the numbers of their taps."""
-    best, taps = windows.outputs("sums", scratch), windows.outputs("taps", scratch)
-    tables = windows.tables(x, best)
-    pool(*tables, x.cells, x.cells, best.cells, taps.cells)
-    return best, taps, tables
-
-
-def _with_indices(problem: Problem, walk: Walk, pool: Loop, block: Block) -> Work:
-    own = (*(range(len(some)) for some in block[:2]), *block[2:])  # A search gets only its planes.
-    windows = _windows(problem, walk, own)
-
-    def search(x: Array, scratch: Scratch, _: bool) -> tuple[Array, Array]:
-        best, taps, _tables = _search(
-            windows, pool, windows.padded(x, worst(problem), scratch), scratch
-        )
-        return best.array, taps.array.astype(np.int32)
-
-    return partial(Winners(problem, block, search).write, problem.dtype)
-
-
-def _first_real_taps(windows: Windows) -> Array:
-    """Empty padding can come first only where every cell ties with it. Then these win."""
+def _first_real_taps(axes: tuple[Axis, ...]) -> Array:
+    """Empty padding beats no cell. So where no cell beats it either, these win."""
     firsts = [
         np.maximum(0, -((np.arange(a.out) * a.stride - a.before) // a.dilation))
-        for a in windows.axes
+        * (a.mode == "zeros")
+        for a in axes
     ]
-    counts = [axis.taps for axis in windows.axes]
+    counts = [axis.taps for axis in axes]
     return reduce(np.add.outer, (first * prod(counts[n:]) for n, first in enumerate(firsts, 1)))
 
 
-def _gradient(problem: Problem, walk: Walk, pool: Loop | None, add: Loop, block: Block) -> Work:
-    """A block of `x`, cut out of the gradient of all that the windows over it span."""
-    axes, index = real_axes(problem), slices(block)
-    outputs = tuple(map(covering, axes, block[3:]))
-    if not all(outputs):
-        return lambda operands, _: operands.x[index].fill(0)
-    windows = _windows(problem, walk, (*block[:3], *outputs))
-    reached = [
-        range(
-            first := max(some.start, a.reach.start),
-            max(first, min(some.stop, a.reach.stop, a.size)),
+def _divisors(problem: Problem, axes: tuple[Axis, ...]) -> Array:
+    return divisors(problem.but(axes=axes), box(axis.out for axis in axes))()
+
+
+def _pooled(problem: Problem, plan: Plan) -> Run:
+    walk, averaging = plan.walk, problem.kind == "avg_pool"
+    loop, blank = (
+        plan.loop("pool", averaging, problem.minimum),
+        0.0 if averaging else worst(problem),
+    )
+    per_window = partial(_divisors, problem) if averaging else None
+    blocks = plan.grid(partial(TiledBlock, plan, per_window=per_window))
+
+    def run(operands: Operands[Any]) -> None:
+        x, y = Operand.of(operands.x, walk.source, walk), Operand.result(operands.y, problem, walk)
+
+        def work(block: TiledBlock, scratch: Scratch) -> None:
+            pooled, flat = block.target(y, scratch)
+            block.run(loop, block.source(x, blank, scratch), flat, scratch, blank)
+            block.deliver(pooled, y, problem.dtype)
+
+        run_tiled(work, blocks, plan)
+
+    return run
+
+
+def _with_indices(problem: Problem, plan: Plan) -> Run:
+    walk, loop, blank = plan.walk, plan.loop("search", problem.minimum, False), worst(problem)
+
+    def winners(block: Block) -> Winners:
+        # A search is handed only its own planes.
+        tiled = TiledBlock(plan, (*box(map(len, block[:2])), *block[2:]), _first_real_taps)
+
+        def search(planes: Array, scratch: Scratch, _: bool) -> tuple[Array, Array]:
+            order = walk.order(problem.rank)
+            best, flat = tiled.room("sums", tiled.shape, scratch, order=order)
+            taps, numbers = tiled.room("taps", tiled.shape, scratch, order=order)
+            source = tiled.source(Operand.of(planes, walk.source, walk), blank, scratch)
+            tiled.run(loop, source, flat, scratch, blank, numbers.cells, numbers.cells)
+            return best, taps.astype(np.int32)
+
+        return Winners(problem, block, search)
+
+    blocks = plan.grid(winners)
+    return lambda operands: run_tiled(
+        lambda block, scratch: block.write(problem.dtype, operands, scratch), blocks, plan
+    )
+
+
+def _maximum_gradient(problem: Problem, plan: Plan) -> Run:
+    walk, loop, blank = plan.walk, plan.loop("search", problem.minimum, True), worst(problem)
+    blocks = plan.grid(partial(TiledBlock, plan, per_window=_first_real_taps, of_cells=True))
+    windows = [along.axis for along in plan.axes]
+    gaps = any(
+        a.span < a.stride or a.before < 0 or min(a.reach.stop, a.size) < size
+        for a, size in zip(windows, problem.shapes.x[3:], strict=True)
+    )
+
+    def run(operands: Operands[Any]) -> None:
+        values, y = (
+            Operand.of(operands.values, walk.source, walk),
+            Operand.of(operands.y, walk.dtype, walk),
         )
-        for a, some in zip(windows.axes, block[3:], strict=True)
-    ]
-    pairs = zip(reached, windows.axes, strict=True)
-    in_box = trailing(range(some.start + a.before, some.stop + a.before) for some, a in pairs)
-    gaps, padded = tuple(reached) != block[3:], any(axis.before > 0 for axis in windows.axes)
-    exact = tuple(axis.reach for axis in windows.axes) == block[3:] and not gaps
-    divisor, blank = divisors(problem, outputs), worst(problem) if pool else 0
+        x = Operand.result(operands.x, problem, walk)
 
-    def add_to_winners(operands: Operands[Any], pool: Loop, sums: Flat, scratch: Scratch) -> None:
-        y, taps, _ = _search(
-            windows, pool, windows.padded(operands.values, blank, scratch), scratch
-        )
-        if padded and not y.cells.min() > blank:
-            np.copyto(taps.array, _first_real_taps(windows), where=y.array == blank)
-        given = windows.read(operands.y, scratch)
-        if given.steps != taps.steps:  # One table serves both.
-            copy(y.array, given.array)
-        y = given if given.steps == taps.steps else y
-        add(*windows.tables(sums, y), y.cells, taps.cells, sums.cells, sums.cells)
+        def work(block: TiledBlock, scratch: Scratch) -> None:
+            sums, flat = block.target(x, scratch)
+            if gaps:
+                sums.fill(0)
+            if all(block.shape):
+                source, given = block.source(values, blank, scratch), block.given(y, scratch)
+                taps = scratch.array("taps", (SLOTS * plan.lanes,), walk.dtype)
+                block.run(
+                    loop, source, given, scratch, blank, taps, flat.cells, gradient=flat.steps
+                )
+            block.deliver(sums, x, problem.dtype)
 
-    def add_shares(operands: Operands[Any], sums: Flat, scratch: Scratch) -> None:
-        y = windows.outputs("sums", scratch)
-        np.divide(operands.y[windows.index], divisor(), out=y.array, dtype=walk.dtype.type)
-        add(*windows.tables(sums, y), y.cells, y.cells, sums.cells, sums.cells)
+        run_tiled(work, blocks, plan)
 
-    def work(operands: Operands[Any], scratch: Scratch) -> None:
-        target = operands.x[index]
-        # Winners are added one by one, so they need no room past the last cell.
-        if pool and exact and target.dtype == problem.dtype and windows.usable(target):
-            target.fill(0)
-            return add_to_winners(operands, pool, windows.flat(target), scratch)
-        sums = windows.box("gradient", scratch)
-        sums.cells.view(np.uint8).fill(0)
-        if pool:
-            add_to_winners(operands, pool, sums, scratch)
-        else:
-            add_shares(operands, sums, scratch)
-        if gaps:
-            target[...] = 0
-        write(sums.array[in_box], operands.x[(*index[:3], *slices(reached))], problem.dtype)
-
-    return work
+    return run
 
 
-def prepare(problem: Problem, walk: Walk, shape: Shape, threads: int, scratch_bytes: int) -> Run:
-    dtype, step, across = walk.dtype, walk.step, walk.across
-    if problem.kind == "avg_pool_grad":
-        plan = partial(_gradient, problem, walk, None, jit.loop("add_to_windows", dtype, step))
-    else:
-        numbered = problem.transposed or problem.dtypes.indices is not None
-        pool = jit.loop(
-            "pool", dtype, step, across, problem.kind == "avg_pool", problem.minimum, numbered
-        )
-        if problem.transposed:
-            plan = partial(
-                _gradient, problem, walk, pool, jit.loop("add_to_winners", dtype, step, across)
-            )
-        else:
-            plan = partial(_with_indices if numbered else _pooled, problem, walk, pool)
-    return run_on_grid(getattr(problem.shapes, problem.result), shape, plan, threads, scratch_bytes)
+class _Shares(TiledBlock):
+    """A block of an average's gradient, which reads only the shares of the windows over it."""
+
+    def __init__(self, problem: Problem, plan: Plan, block: Block) -> None:
+        super().__init__(plan, block)
+        windows = [held_cells(along.axis) for along in self.tiling.axes]
+        pairs = zip(self.tiling.axes, windows, strict=True)
+        axes = tuple(along._replace(axis=rebased(along.axis, some)) for along, some in pairs)
+        self.tiling = self.tiling._replace(axes=axes)
+        self.windows, self.divisor = slices((*block[:3], *windows)), divisors(problem, windows)
+        self.ones = packed(self, np.ones((len(block[1]), 1, 1, problem.taps)))
+
+
+def _average_gradient(problem: Problem, plan: Plan) -> Run:
+    """The transposed convolution of the shares with ones."""
+    walk, loop = plan.walk, convolving(problem, plan)
+    blocks, no_bias = plan.grid(partial(_Shares, problem, plan)), np.empty(0, walk.dtype)
+
+    def run(operands: Operands[Any]) -> None:
+        x = Operand.result(operands.x, problem, walk)
+
+        def work(block: _Shares, scratch: Scratch) -> None:
+            y, (sums, flat) = operands.y[block.windows], block.target(x, scratch)
+            shares, source = block.room("patch", y.shape, scratch)
+            np.divide(y, block.divisor(), out=shares, dtype=walk.dtype.type)
+            block.run(loop, Source(source), flat, scratch, block.ones, problem.taps, no_bias, False)
+            block.deliver(sums, x, problem.dtype)
+
+        run_tiled(work, blocks, plan)
+
+    return run
+
+
+def prepare(problem: Problem, plan: Plan) -> Run:
+    if problem.transposed:
+        return (_maximum_gradient if "max" in problem.kind else _average_gradient)(problem, plan)
+    return (_pooled if problem.dtypes.indices is None else _with_indices)(problem, plan)

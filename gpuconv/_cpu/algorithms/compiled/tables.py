@@ -1,207 +1,166 @@
-"""A block's geometry as tables of offsets, and its arrays as the flat ones that those index.
+"""A tile's geometry as tables of offsets, which are all that the loops know of it."""
 
-The *lanes* of a slot are neighbouring outputs of a row, and a *plane* is then one filter of one
-sample. Or, `across` channels that are adjacent in memory, a plane is one slot's worth of them.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import product
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
 
-from gpuconv._core.caches import cached, charge
-from gpuconv._core.dtypes import Array, DType
-from gpuconv._core.geometry import Axis, ceil_div, round_up
-from gpuconv._core.partition import Block, slices
-from gpuconv._core.patches import Patch
-from gpuconv._core.problem import Problem, Shape
-from gpuconv._cpu.algorithms.columns import load
-from gpuconv._cpu.runtime.copies import copy
-from gpuconv._cpu.runtime.scratch import Scratch, arranged
+from gpuconv._core.dtypes import Array
+from gpuconv._core.geometry import ceil_div, round_up
+from gpuconv._core.problem import Shape
 
-SLOTS = 4
-"""That a loop sums at once, so that no addition waits for the one before it."""
-FILTERS = 4
-MAX_STEP = 2
-_LEAST_ACROSS = 8
+from .walk import BANK, SLOTS, PhasedAxis, Walk
 
-Loop = Callable[..., None]
-"""Takes the three `Tables`, two flat arrays to read, and two to write."""
+Table = NDArray[np.int64]
+
+TERM = 1 + BANK
+"""Entries for each term."""
 
 
 class Tables(NamedTuple):
-    planes: tuple[Array, Array, Array, Array]
-    """Offsets in `x` and `y`, the number of the first weight, and the most lanes that are used."""
-    slots: tuple[Array, Array, Array]
-    """Offsets in `x` and `y`, and the lanes that are used. Empty slots fill up the last `SLOTS`."""
-    terms: Array
-    """Offsets in `x`."""
+    """A *plane* is a group, or a slot's worth of groups. Offsets that apply to a cell add up."""
+
+    plane_x: Table
+    plane_y: Table
+    plane_filter: Table
+    """The number of its first filter, which places its weights and biases."""
+    plane_lanes: Table
+    slot_x: Table
+    slot_y: Table
+    member_y: Table
+    member_filter: Table
+    counts: Table
+    """For each member, for each slot: the lanes that are results."""
+    bank_terms: Table
+    """Where each bank's terms start and stop."""
+    terms: Table
+    """An offset in `x`, and for each member that of its weight, or -1 if the term is not its own.
+
+    Offsets ascend, so every member meets its terms in the reproducible order.
+    """
 
 
-class Walk(NamedTuple):
-    """How the loops walk over any block of a problem."""
-
-    across: bool
-    step: int
-    """Between the cells that neighbouring lanes read."""
-    filters: int
-    """That are summed at once."""
-    terms: int
-    """Of one output, and any that fill up the last `SLOTS` of a weight gradient."""
-    dtype: DType
-
-    @staticmethod
-    def of(problem: Problem, axes: Sequence[Axis], dtype: DType) -> "Walk":
-        lone = problem.channels == problem.filters == 1
-        across = problem.channels_last and lone and problem.groups >= _LEAST_ACROSS
-        step = 1 if across or axes[-1].out == 1 else axes[-1].stride
-        filters = FILTERS if problem.kind == "conv" and problem.filters > 2 else 1
-        terms = problem.channels * prod(axis.taps for axis in axes)
-        terms = round_up(terms, SLOTS) if problem.kind == "grad_weight" else terms
-        return Walk(across, step, filters, terms, dtype)
-
-    def order(self, rank: int) -> Shape:
-        """Of the axes in memory."""
-        return (0, *range(3, 3 + rank), 1, 2) if self.across else tuple(range(3 + rank))
+def lattice(along: Iterable[Sequence[int] | Array], steps: Iterable[int]) -> Table:
+    """The offset of every combination of these indices, in row-major order."""
+    scaled = (np.asarray(some, np.int64) * step for some, step in zip(along, steps, strict=True))
+    return reduce(np.add.outer, scaled).ravel()
 
 
-def _offsets(counts: Sequence[int], steps: Sequence[int]) -> Array:
-    """Of every point of a lattice, in row-major order."""
-    along = (
-        np.arange(count, dtype=np.int64) * step for count, step in zip(counts, steps, strict=True)
+def dense_steps(shape: Shape, order: Sequence[int]) -> Shape:
+    """The strides, in cells, of an array whose axes lie in `order`."""
+    return tuple(prod(shape[n] for n in order[order.index(a) + 1 :]) for a in range(len(shape)))
+
+
+class _Member(NamedTuple):
+    filter: int
+    row: int
+    phases: Shape
+
+
+class Layout:
+    """The slots and the members of a tile. Its *places* are samples, then spatial axes.
+
+    Along the lane axis a place counts cells of the joined row, and no axis follows.
+    """
+
+    def __init__(self, walk: Walk, lanes: int, counts: Shape, axes: tuple[PhasedAxis, ...]) -> None:
+        self._walk, self._lanes, self._axes = walk, lanes, axes
+        samples, self._groups, filters = counts
+        width = prod(along.cells for along in axes[walk.lane_axis + 1 :])
+        self._walked = walked = axes[: walk.lane_axis + 1]
+        self._on_lanes = np.arange(-1, len(walked)) == walk.lane_axis
+        joined = np.where(self._on_lanes, width, 1)
+        self._limits = joined * [samples, *(along.cells for along in walked)]
+        self._upsampling = np.array([1, *(len(along.phases) for along in walked)])
+        self._strides = np.array([1, *(along.axis.stride for along in walked)])
+        self._pace = np.where(self._on_lanes, lanes, 1)
+        self._row = self._pace * (np.arange(-1, len(walked)) == walk.row_axis)
+
+        outputs = joined * [samples, *(along.axis.out for along in walked)]
+        paces = self._pace + self._row * (walk.rows - 1)
+        places = np.indices(-(-outputs // paces)).reshape(len(paces), -1).T * paces
+        self._real_slots = len(places)
+        self._places = np.resize(places, (round_up(len(places), SLOTS), len(paces)))
+
+        phases = product(*(range(len(along.phases)) for along in axes))
+        self._members = list(map(_Member._make, product(range(filters), range(walk.rows), phases)))
+
+    def _per_place(self, steps: Shape) -> Table:
+        spatial = steps[3:][: len(self._walked)]
+        return np.where(self._on_lanes, 1, [steps[0], *spatial])
+
+    def _terms(self, member: _Member, x: Shape) -> tuple[Table, Table]:
+        """Its offsets in `x` and among the weights."""
+        walk, channels = self._walk, range(self._walk.channels)
+        chosen = [a.phases[phase] for a, phase in zip(self._axes, member.phases, strict=True)]
+        positions, taps = zip(*chosen, strict=True)
+        offsets = lattice((channels, *positions), x[2:])
+        offsets += member.row * (self._row * self._strides) @ self._per_place(x)
+        shape = (member.filter + 1, walk.channels, *(along.taps for along in self._axes))
+        numbers = lattice(([member.filter], channels, *taps), dense_steps(shape, range(len(shape))))
+        return offsets, numbers
+
+    def _bank(self, members: Sequence[_Member], x: Shape) -> tuple[Table, int]:
+        """Its terms, filled up to whole `SLOTS` with some that are nobody's, and their number."""
+        each = [self._terms(member, x) for member in members]
+        offsets = np.unique(np.concatenate([some for some, _ in each]))
+        terms = np.full((round_up(len(offsets), SLOTS), TERM), -1, np.int64)
+        terms[:, 0] = np.resize(offsets, len(terms))
+        for column, (some, numbers) in enumerate(each, 1):
+            terms[np.searchsorted(offsets, some), column] = numbers
+        return terms, len(offsets)
+
+    def _planes(self, x: Shape, y: Shape) -> tuple[Table, Table, Table, Table]:
+        groups = self._lanes if self._walk.across else 1
+        numbers = np.arange(ceil_div(self._groups, groups))
+        firsts = numbers * groups
+        used = np.minimum(self._lanes, (self._groups - firsts) * (self._lanes // groups))
+        return firsts * x[1], firsts * y[1], numbers * self._walk.filters, used
+
+    def tables(self, x: Shape, y: Shape) -> Tables:
+        """`x` and `y` are strides in cells."""
+        members, banks = self._members, round_up(len(self._members), BANK)
+        cells = self._places * self._upsampling
+        # Woven, the second phase stands for the second half of the two phases' cells.
+        shifts = np.zeros((banks, len(self._pace)), np.int64)
+        filters = np.zeros(banks, np.int64)
+        for number, (filters[number], row, phases) in enumerate(members):
+            shifts[number] = row * self._row * self._upsampling
+            shifts[number, 1:] += self._pace[1:] * phases[: len(self._walked)]
+        room = self._limits - shifts[:, None] - cells
+        counts = np.where(self._on_lanes, room, self._lanes * room).min(axis=2).clip(0, self._lanes)
+        counts[len(members) :] = counts[:, self._real_slots :] = 0
+
+        each = (self._bank(members[at : at + BANK], x) for at in range(0, banks, BANK))
+        terms, lengths = zip(*each, strict=True)
+        firsts = np.cumsum([0, *map(len, terms[:-1])])
+        return Tables(
+            *self._planes(x, y),
+            (self._places * self._strides) @ self._per_place(x),
+            cells @ self._per_place(y),
+            shifts @ self._per_place(y) + filters * y[2],
+            filters,
+            counts.ravel(),
+            np.column_stack((firsts, firsts + lengths)).ravel() * TERM,
+            np.concatenate(terms).ravel(),
+        )
+
+    def by_slot(self, values: Array) -> Array:
+        """A value for each window of a plane, as a vector for each slot."""
+        shape = tuple(along.cells for along in self._axes)
+        steps = (0, 0, 0, *dense_steps(shape, range(len(shape))))
+        lanes = np.arange(self._lanes) * (not self._walk.across)
+        numbers = np.add.outer(self._places @ self._per_place(steps), lanes)
+        values = np.broadcast_to(values, shape).astype(self._walk.dtype, order="C")
+        return values.take(numbers, mode="clip").ravel()
+
+
+def reach(tables: Tables, load: int) -> int:
+    """How many cells of `x` the loops may touch, from the tile's first, with loads so long."""
+    return (
+        int(tables.plane_x.max() + tables.slot_x.max() + tables.terms[::TERM].max(initial=0)) + load
     )
-    return reduce(np.add.outer, along).ravel()
-
-
-def _filled(table: Array, multiple: int) -> Array:
-    return np.concatenate((table, np.zeros(-len(table) % multiple, table.dtype)))
-
-
-def _planes(walk: Walk, lanes: int, counts: Shape, x: Shape, y: Shape, shared: bool) -> list[Array]:
-    samples, groups, filters = counts[:3]
-    per_group = 0 if shared else filters * walk.terms
-    if walk.across:
-        box: Shape = (samples, ceil_div(groups, lanes))
-        offsets = [_offsets(box, s) for s in ((x[0], lanes), (y[0], lanes), (0, per_group))]
-        return [*offsets, np.minimum(lanes, groups - _offsets(box, (0, lanes)))]
-    box = (samples, groups, round_up(filters, walk.filters))
-    real = (_offsets(box, (0, 0, 1)) < filters).astype(np.int64)
-    weights = _offsets(box, (0, per_group, walk.terms))
-    return [_offsets(box, (*x[:2], 0)), _offsets(box, y[:3]), weights * real, lanes * real]
-
-
-def _slots(walk: Walk, lanes: int, axes: Sequence[Axis], x: Shape, y: Shape) -> list[Array]:
-    """`x` and `y` are the spatial strides."""
-    outs, x = [a.out for a in axes], tuple(a.stride * s for a, s in zip(axes, x, strict=True))
-    if walk.across:
-        return [_offsets(outs, x), _offsets(outs, y), np.full(prod(outs), lanes, np.int64)]
-    # Rows that follow on from each other, as the colours of a row of pixels do, are one.
-    length = outs.pop()
-    while outs and (x[len(outs) - 1], y[len(outs) - 1]) == (length * walk.step, length):
-        length *= outs.pop()
-    box, x, y = (*outs, ceil_div(length, lanes)), x[: len(outs)], y[: len(outs)]
-    used = np.minimum(lanes, length - _offsets(box, (*[0] * len(outs), lanes)))
-    return [_offsets(box, (*x, lanes * walk.step)), _offsets(box, (*y, lanes)), used]
-
-
-@cached
-def _tables(
-    walk: Walk, lanes: int, counts: Shape, axes: tuple[Axis, ...], x: Shape, y: Shape, shared: bool
-) -> Tables:
-    """`x` and `y` are strides in cells. With `shared`, all groups have the same weights."""
-    planes: Any = tuple(_planes(walk, lanes, counts, x, y, shared))
-    slots: Any = tuple(_filled(table, SLOTS) for table in _slots(walk, lanes, axes, x[3:], y[3:]))
-    taps = [axis.dilation * step for axis, step in zip(axes, x[3:], strict=True)]
-    terms = _filled(_offsets((counts[3], *(a.taps for a in axes)), (x[2], *taps)), walk.terms)
-    charge(sum(table.nbytes for table in (*planes, *slots, terms)))
-    return Tables(planes, slots, terms)
-
-
-class Flat(NamedTuple):
-    """An array ``(N, G, C, *spatial)``, the flat one that starts with it, and its strides there."""
-
-    array: Array
-    cells: Array
-    steps: Shape
-
-
-def _span(array: Array) -> int:
-    pairs = zip(array.shape, array.strides, strict=True)
-    return sum((size - 1) * stride for size, stride in pairs) // array.itemsize + 1
-
-
-class Windows:
-    """A block ``(N, G, K, *out)`` of `y`, and the box of padded input that its windows span."""
-
-    def __init__(
-        self, problem: Problem, axes: Sequence[Axis], walk: Walk, lanes: int, block: Block
-    ) -> None:
-        self.block, self.index, self.walk, self.lanes = block, slices(block), walk, lanes
-        self.axes = tuple(map(Axis.part, axes, block[3:]))
-        self._unfolded = tuple(axis.unfolded()._replace(overhang=0) for axis in self.axes)
-        self._patch = Patch(
-            [a._replace(taps=1, stride=1, dilation=1, out=len(a.reach)) for a in self.axes]
-        )
-        self.shape = tuple(map(len, block))
-        self._counts = (*self.shape[:3], problem.channels)
-        self._held = (*self.shape[:2], problem.channels, *self._patch.shape)
-        self._order, self._slack = walk.order(problem.rank), lanes * walk.step
-
-    def tables(self, x: Flat, y: Flat, shared: bool = False) -> Tables:
-        return _tables(
-            self.walk, self.lanes, self._counts, self._unfolded, x.steps, y.steps, shared
-        )
-
-    def usable(self, array: Array) -> bool:
-        """Whether the loops can walk over it where it is."""
-        along = 1 if self.walk.across else -1
-        adjacent = array.strides[along] == array.itemsize or array.shape[along] == 1
-        plain = array.dtype == self.walk.dtype and array.flags.aligned
-        return plain and adjacent and min(array.strides) >= 0
-
-    def flat(self, array: Array, cells: Array | None = None) -> Flat:
-        if cells is None:
-            stored = array.transpose(self._order)
-            dense = stored.flags.c_contiguous
-            cells = (
-                stored.reshape(-1)
-                if dense
-                else as_strided(array, (_span(array),), (array.itemsize,))
-            )
-        return Flat(array, cells, tuple(stride // array.itemsize for stride in array.strides))
-
-    def box(self, name: str, scratch: Scratch) -> Flat:
-        """Scratch for the padded input. The unused lanes of its last slot have room too."""
-        cells = scratch.array(name, (prod(self._held) + self._slack,), self.walk.dtype)
-        return self.flat(arranged(cells, self._held, self._order), cells)
-
-    def padded(self, x: Array, blank: Any, scratch: Scratch) -> Flat:
-        """The padded input, from the whole of `x`."""
-        scratch.checkpoint()
-        planes = x[self.index[:2]]
-        if self._patch.view is not None and self.usable(view := planes[self._patch.view]):
-            starts = (*(some.start for some in self.block[:2]), 0, *(-a.before for a in self.axes))
-            start = sum(map(int.__mul__, starts, x.strides)) // x.itemsize
-            if start + _span(view) + self._slack <= _span(x):
-                return self.flat(
-                    view, as_strided(view, (_span(view) + self._slack,), (x.itemsize,))
-                )
-        box = self.box("patch", scratch)
-        load(self._patch, planes, box.array, box.cells, blank)
-        return box
-
-    def outputs(self, name: str, scratch: Scratch, like: Array | None = None) -> Flat:
-        """Room for the block: `like` itself, if that will do."""
-        if like is not None and self.usable(like):
-            return self.flat(like)
-        return self.flat(scratch.array(name, self.shape, self.walk.dtype, self._order))
-
-    def read(self, y: Array, scratch: Scratch) -> Flat:
-        """The block, from the whole of `y`."""
-        held = self.outputs("sums", scratch, block := y[self.index])
-        if held.array is not block:
-            copy(held.array, block)
-        return held

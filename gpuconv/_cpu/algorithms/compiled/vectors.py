@@ -1,7 +1,7 @@
 """SIMD vectors for Numba. Unlike loops that a compiler may vectorise, they stay in registers.
 
-A *slot* is one register's worth of neighbouring outputs, and a vector holds one or more slots.
-Every operation rounds once, as NumPy's does: nothing is fused or reordered.
+A vector holds one or more slots. Nothing is reordered, and nothing is fused unasked. Arrays are all
+typed as read-only, since a caller's input may be, and so only these functions can write to one.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +14,8 @@ from numba.extending import intrinsic, models, register_model
 
 _FEATURES = config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
+_CHEAP_MASKS = REGISTER_BYTES == 64
+"""Before AVX-512, a masked store can cost as much as twenty plain ones."""
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _primitive: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
@@ -72,23 +74,110 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, coun
 
 
 def _masked(builder: Any, verb: str, result: Any, vector: Any, *arguments: Any) -> Any:
-    bits = 32 if vector.element == ir.FloatType() else 64
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    name = f"llvm.masked.{verb}.v{vector.count}f{bits}.p0"
+    name = f"llvm.masked.{verb}.v{vector.count}{vector.element.intrinsic_name}.p0"
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _read(
+    context: Any, builder: Any, kind: Any, array: Any, start: Any, count: Any, lanes: int
+) -> Any:
+    """`count` cells and then zeros, or with None, `lanes` cells."""
+    run = ir.VectorType(context.get_data_type(kind.dtype), lanes)
+    first = _address(context, builder, kind, array, start, count or _INT64(lanes))
+    first = builder.bitcast(first, run.as_pointer())
+    if count is None:
+        return builder.load(first, align=1)
+    mask = _below(builder, range(lanes), count)
+    return _masked(builder, "load", run, run, first, _INT32(1), mask, run(None))
+
+
+def _write(
+    context: Any, builder: Any, kind: Any, array: Any, start: Any, count: Any, slot: Any
+) -> None:
+    """The first `count` lanes, or with None, all."""
+    lanes = slot.type.count
+    first = _address(context, builder, kind, array, start, count or _INT64(lanes))
+    first = builder.bitcast(first, slot.type.as_pointer())
+
+    def masked() -> None:
+        mask = _below(builder, range(lanes), count)
+        _masked(builder, "store", ir.VoidType(), slot.type, slot, first, _INT32(1), mask)
+
+    if count is None:
+        builder.store(slot, first, align=1)
+    elif _CHEAP_MASKS:
+        masked()
+    else:
+        with builder.if_else(builder.icmp_signed("==", count, _INT64(lanes))) as (full, part):
+            with full:
+                builder.store(slot, first, align=1)
+            with part:
+                masked()
+
+
+def _converted(context: Any, builder: Any, cells: Any, source: Any, target: Any) -> Any:
+    """From one dtype to a float one that holds it, or else the nearest."""
+    floats = ir.VectorType(context.get_value_type(target), cells.type.count)
+    if isinstance(source, types.Integer):
+        return (builder.sitofp if source.signed else builder.uitofp)(cells, floats)
+    return cells if source == target else builder.fpext(cells, floats)
+
+
+def _zipped(builder: Any, a: Any, b: Any) -> list[Any]:
+    """``a[0], b[0], a[1], b[1], ...``, in two halves."""
+    lanes = a.type.count
+    order = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    return [_pick(builder, a, order[:lanes], b), _pick(builder, a, order[lanes:], b)]
+
+
+def _slots(builder: Any, vector: Any, kind: Vector) -> list[Any]:
+    return [
+        _pick(builder, vector, range(n * kind.lanes, (n + 1) * kind.lanes))
+        for n in range(kind.slots)
+    ]
+
+
+def _take(table: Any, count: int, gap: int) -> tuple[Any, Callable[..., Any]]:
+    result = types.UniTuple(table.dtype, count)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        span = _INT64((count - 1) * gap + 1)
+        first = _address(context, builder, table, values[0], values[1], span)
+        items = [builder.load(builder.gep(first, [_INT64(n * gap)])) for n in range(count)]
+        return context.make_tuple(builder, result, items)
+
+    return result, generate
 
 
 @_primitive
 def take(_: Any, table: Any, start: Any, count: Any) -> Any:
-    """``tuple(table[start : start + count])``."""
-    result = types.UniTuple(table.dtype, count.literal_value)
+    """``tuple(table[start:][:count])``."""
+    result, generate = _take(table, count.literal_value, 1)
+    return result(table, types.int64, count), generate
+
+
+@_primitive
+def take_every(_: Any, table: Any, start: Any, count: Any, step: Any) -> Any:
+    """``tuple(table[start::step][:count])``."""
+    result, generate = _take(table, count.literal_value, step.literal_value)
+    return result(table, types.int64, count, step), generate
+
+
+@_primitive
+def array_at(_: Any, address: Any, length: Any, like: Any) -> Any:
+    """A flat array of the same type as `like`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        first = _address(context, builder, table, values[0], values[1], _INT64(result.count))
-        items = [builder.load(builder.gep(first, [_INT64(n)])) for n in range(result.count)]
-        return context.make_tuple(builder, result, items)
+        array, cell = context.make_array(like)(context, builder), context.get_data_type(like.dtype)
+        itemsize = _INT64(context.get_abi_sizeof(cell))
+        data = builder.inttoptr(values[0], cell.as_pointer())
+        context.populate_array(
+            array, data=data, shape=[values[1]], strides=[itemsize], itemsize=itemsize, meminfo=None
+        )
+        return array._getvalue()
 
-    return result(table, types.int64, count), generate
+    return like(types.int64, types.int64, like), generate
 
 
 @_primitive
@@ -98,12 +187,10 @@ def load(_: Any, cells: Any, base: Any, starts: Any, step: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         span, slots = result.lanes * gap, []
-        run = ir.VectorType(context.get_value_type(cells.dtype), span)
         for start in cgutils.unpack_tuple(builder, values[2]):
             at = builder.add(values[1], start)
-            first = _address(context, builder, cells, values[0], at, _INT64(span))
-            whole = builder.load(builder.bitcast(first, run.as_pointer()), align=1)
-            slots.append(_pick(builder, whole, range(0, span, gap)))
+            run = _read(context, builder, cells, values[0], at, None, span)
+            slots.append(_pick(builder, run, range(0, span, gap)))
         return _joined(builder, slots)
 
     return result(cells, types.int64, types.UniTuple(types.int64, len(starts)), step), generate
@@ -115,10 +202,7 @@ def load_some(_: Any, cells: Any, start: Any, count: Any) -> Any:
     result = Vector(cells.dtype, 1)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        slot = context.get_value_type(result)
-        first = builder.bitcast(_address(context, builder, cells, *values), slot.as_pointer())
-        mask = _below(builder, range(result.lanes), values[2])
-        return _masked(builder, "load", slot, slot, first, _INT32(1), mask, slot(None))
+        return _read(context, builder, cells, *values, result.lanes)  # type: ignore[call-arg]
 
     return result(cells, types.int64, types.int64), generate
 
@@ -126,42 +210,120 @@ def load_some(_: Any, cells: Any, start: Any, count: Any) -> Any:
 @_primitive
 def store(_: Any, cells: Any, base: Any, starts: Any, counts: Any, most: Any, vector: Any) -> Any:
     """Write each slot's first ``min(count, most)`` lanes to ``cells[base + start :]``."""
-    lanes, numbers = vector.lanes, types.UniTuple(types.int64, vector.slots)
+    numbers = types.UniTuple(types.int64, vector.slots)
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
         array, base, starts, counts, most, whole = values
-        for n in range(vector.slots):
-            slot = _pick(builder, whole, range(n * lanes, (n + 1) * lanes))
+        for n, slot in enumerate(_slots(builder, whole, vector)):
             start, count = (builder.extract_value(items, n) for items in (starts, counts))
             count = builder.select(builder.icmp_signed("<", count, most), count, most)
-            first = _address(context, builder, cells, array, builder.add(base, start), count)
-            first = builder.bitcast(first, slot.type.as_pointer())
-            # Before AVX-512, a masked store can cost as much as twenty plain ones.
-            with builder.if_else(builder.icmp_signed("==", count, _INT64(lanes))) as (full, part):
-                with full:
-                    builder.store(slot, first, align=1)
-                with part:
-                    mask = _below(builder, range(lanes), count)
-                    _masked(
-                        builder, "store", ir.VoidType(), slot.type, slot, first, _INT32(1), mask
-                    )
+            _write(context, builder, cells, array, builder.add(base, start), count, slot)
 
     return types.none(cells, types.int64, numbers, numbers, types.int64, vector), generate
 
 
 @_primitive
-def add_to(_: Any, cells: Any, start: Any, step: Any, vector: Any) -> Any:
-    """``cells[start :: step] += vector``, and zero is added to the cells between."""
-    gap, lanes = step.literal_value, vector.lanes * vector.slots
+def move(_: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    """Copy and convert one slot, or unless `count` is None, only so many of its lanes."""
+    lanes, whole = Vector(target.dtype, 1).lanes, count == types.none
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        spaced = [lanes if lane % gap else lane // gap for lane in range(lanes * gap)]
-        terms = _pick(builder, values[3], spaced, values[3].type(None))
-        first = _address(context, builder, cells, values[0], values[1], _INT64(len(spaced)))
-        first = builder.bitcast(first, terms.type.as_pointer())
-        builder.store(builder.fadd(builder.load(first, align=1), terms), first, align=1)
+        some = None if whole else values[4]
+        cells = _read(context, builder, source, values[2], values[3], some, lanes)
+        slot = _converted(context, builder, cells, source.dtype, target.dtype)
+        _write(context, builder, target, values[0], values[1], some, slot)
 
-    return types.none(cells, types.int64, step, vector), generate
+    index = types.int64
+    return types.none(target, index, source, index, count if whole else index), generate
+
+
+@_primitive
+def turn(_: Any, target: Any, to: Any, source: Any, start: Any) -> Any:
+    """Transpose and convert a matrix of at most a slot each way.
+
+    `to` and `start` are each the first cell, the pitch of the rows, and how many rows there are.
+    """
+    lanes, matrix = Vector(target.dtype, 1).lanes, types.UniTuple(types.int64, 3)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        written, read = (cgutils.unpack_tuple(builder, values[n]) for n in (1, 3))
+
+        def row(of: Sequence[Any], number: int) -> Any:
+            """Past the last row, the last again."""
+            last = builder.sub(of[2], _INT64(1))
+            real = builder.icmp_signed("<", _INT64(number), last)
+            return builder.add(
+                of[0], builder.mul(builder.select(real, _INT64(number), last), of[1])
+            )
+
+        rows = [
+            _read(context, builder, source, values[2], row(read, number), written[2], lanes)
+            for number in range(lanes)
+        ]
+        rows = [_converted(context, builder, one, source.dtype, target.dtype) for one in rows]
+        for _round in range(lanes.bit_length() - 1):
+            pairs = zip(rows[: lanes // 2], rows[lanes // 2 :], strict=True)
+            rows = [half for a, b in pairs for half in _zipped(builder, a, b)]
+        for number, slot in enumerate(rows):
+            with builder.if_then(builder.icmp_signed("<", _INT64(number), written[2])):
+                at = builder.add(written[0], builder.mul(_INT64(number), written[1]))
+                _write(context, builder, target, values[0], at, read[2], slot)
+
+    return types.none(target, matrix, source, matrix), generate
+
+
+@_primitive
+def prefetch(_: Any, cells: Any, start: Any) -> Any:
+    """Ask for a cell's cache line. It need not exist."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        first = builder.gep(context.make_array(cells)(context, builder, values[0]).data, values[1:])
+        arguments = builder.bitcast(first, cgutils.voidptr_t), _INT32(0), _INT32(2), _INT32(1)
+        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0"), arguments
+        )
+
+    return types.none(cells, types.int64), generate
+
+
+@_primitive
+def add_to(_: Any, cells: Any, index: Any, term: Any) -> Any:
+    """``cells[index] += term``."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        cell = _address(context, builder, cells, values[0], values[1], _INT64(1))
+        builder.store(builder.fadd(builder.load(cell), values[2]), cell)
+
+    return types.none(cells, types.int64, term), generate
+
+
+@_primitive
+def add_slots(_: Any, cells: Any, base: Any, numbers: Any, vector: Any) -> Any:
+    """Add each slot to slot ``base + number`` of an array, unless its number is negative."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pairs = cgutils.unpack_tuple(builder, values[2]), _slots(builder, values[3], vector)
+        for number, slot in zip(*pairs, strict=True):
+            with builder.if_then(builder.icmp_signed(">=", number, _INT64(0))):
+                at = builder.mul(builder.add(values[1], number), _INT64(vector.lanes))
+                held = _read(context, builder, cells, values[0], at, None, vector.lanes)
+                _write(context, builder, cells, values[0], at, None, builder.fadd(held, slot))
+
+    return types.none(cells, types.int64, numbers, vector), generate
+
+
+@_primitive
+def weave(_: Any, a: Any, b: Any) -> Any:
+    """Alternate the lanes of each pair of slots. The first halves come first, then the second."""
+    result = types.UniTuple(a, 2)
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        pairs = zip(*(_slots(builder, value, a) for value in values), strict=True)
+        halves = zip(*(_zipped(builder, *pair) for pair in pairs), strict=True)
+        return context.make_tuple(builder, result, [_joined(builder, half) for half in halves])
+
+    return result(a, b), generate
 
 
 @_primitive
@@ -176,34 +338,48 @@ def filled(_: Any, like: Any, slots: Any, value: Any) -> Any:
     return result(like, slots, value), generate
 
 
-@_primitive
-def add(_: Any, a: Any, b: Any) -> Any:
-    return a(a, b), lambda context, builder, _, values: builder.fadd(*values)
+def _spread(builder: Any, value: Any, kind: Any, like: Vector) -> Any:
+    """A number in every lane, or one slot in every slot."""
+    if isinstance(kind, Vector):
+        return _joined(builder, [value] * (like.slots // kind.slots))
+    return _splat(builder, value, like.lanes * like.slots)
 
 
 @_primitive
-def multiply(_: Any, vector: Any, factor: Any) -> Any:
-    """By a number, or each slot by the same one slot."""
+def add(_: Any, vector: Any, term: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.fadd(values[0], _spread(builder, values[1], term, vector))
+
+    return vector(vector, term), generate
+
+
+@_primitive
+def divide(_: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda context, builder, _, values: builder.fdiv(*values)
+
+
+@_primitive
+def add_product(_: Any, sums: Any, cells: Any, factor: Any, fused: Any) -> Any:
+    """``sums + cells * factor``. If `fused`, a processor that can do so rounds only once."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        if isinstance(factor, Vector):
-            factors = _joined(builder, [values[1]] * vector.slots)
-        else:
-            factors = _splat(builder, values[1], values[0].type.count)
-        return builder.fmul(values[0], factors)
+        flags = ("contract",) if fused.literal_value else ()
+        products = builder.fmul(values[1], _spread(builder, values[2], factor, sums), flags=flags)
+        return builder.fadd(values[0], products, flags=flags)
 
-    return vector(vector, factor), generate
+    return sums(sums, cells, factor, fused), generate
 
 
 @_primitive
-def first_lanes(_: Any, vector: Any, count: Any) -> Any:
-    """With zeros after the first `count` lanes of each slot."""
+def if_below(_: Any, count: Any, then: Any, otherwise: Any) -> Any:
+    """Choose by whether a lane is among the first `count` of its slot."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        kept = _below(builder, [*range(vector.lanes)] * vector.slots, values[1])
-        return builder.select(kept, values[0], values[0].type(None))
+        return builder.select(
+            _below(builder, [*range(then.lanes)] * then.slots, values[0]), *values[1:]
+        )
 
-    return vector(vector, types.int64), generate
+    return then(types.int64, then, otherwise), generate
 
 
 @_primitive

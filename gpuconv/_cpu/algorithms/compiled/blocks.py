@@ -1,0 +1,118 @@
+"""One thread's share of a call, on the caller's arrays where they suit the loops, or on copies."""
+
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+from gpuconv._core.dtypes import Array, DType
+from gpuconv._core.partition import Block, covering, slices
+from gpuconv._core.patches import Patch
+from gpuconv._core.problem import Shape
+from gpuconv._cpu.algorithms.columns import load
+from gpuconv._cpu.results import write
+from gpuconv._cpu.runtime.copies import copy
+from gpuconv._cpu.runtime.scratch import Scratch, arranged
+from gpuconv._cpu.runtime.threads import run_blocks
+
+from . import schedules
+from .forms import PerWindow, Strides
+from .jit import Loop
+from .plans import Plan
+from .schedules import Schedule, Tiling
+from .staging import Flat, Operand
+from .tables import dense_steps
+from .walk import PhasedAxis
+
+T = TypeVar("T")
+
+
+class Source(NamedTuple):
+    """A block's planes of the array that windows slide over."""
+
+    flat: Flat
+    padded: bool = False
+    """Whether it holds just what the block's windows span, padding included."""
+
+
+class TiledBlock:
+    def __init__(
+        self, plan: Plan, block: Block, per_window: PerWindow | None = None, of_cells: bool = False
+    ) -> None:
+        """A block `of_cells` is one of `x`, for the gradient of a maximum."""
+        self.walk, self.lanes = plan.walk._replace(filters=len(block[2])), plan.lanes
+        cells, outputs = (), block[3:]
+        if of_cells:
+            cells, outputs = outputs, tuple(map(covering, (a.axis for a in plan.axes), outputs))
+        axes = tuple(map(PhasedAxis.part, plan.axes, outputs))
+        counts = tuple(map(len, block[:3]))
+        self.tiling = Tiling(self.walk, self.lanes, plan.tile, counts, axes, cells, per_window)
+
+        self._in_y = (*block[:3], *map(PhasedAxis.result, plan.axes, outputs))
+        self.shape = tuple(map(len, self._in_y))
+        self._in_result = block if of_cells else self._in_y
+        self.index = slices(self._in_result)
+        self._starts = tuple(some.start for some in self._in_result)
+        self._schedules: dict[Hashable, Schedule] = {}
+
+    def room(
+        self,
+        name: str,
+        shape: Shape,
+        scratch: Scratch,
+        dtype: DType | None = None,
+        order: Shape | None = None,
+    ) -> tuple[Array, Flat]:
+        """Scratch in place of an array that the loops cannot use."""
+        order = order or self.walk.array_order(len(shape) - 3)
+        cells = scratch.array(name, (prod(shape),), dtype or self.walk.dtype)
+        return arranged(cells, shape, order), Flat(cells, dense_steps(shape, order))
+
+    def source(self, x: Operand, blank: float, scratch: Scratch) -> Source:
+        if x.flat is not None:
+            return Source(x.flat.at(self._starts[:2]))
+        windows, planes = (along.axis for along in self.tiling.axes), x.array[self.index[:2]]
+        patch = Patch([a._replace(taps=1, stride=1, dilation=1, out=len(a.reach)) for a in windows])
+        shape = (*planes.shape[:3], *patch.shape)
+        array, flat = self.room("patch", shape, scratch, self.walk.source)
+        load(patch, planes, array, flat.cells, blank)
+        return Source(flat, padded=True)
+
+    def given(self, y: Operand, scratch: Scratch) -> Flat:
+        """The block of a `y` that is read."""
+        if y.flat is not None:
+            return y.flat.at(tuple(some.start for some in self._in_y))
+        array, flat = self.room("given", self.shape, scratch)
+        copy(array, y.array[slices(self._in_y)])
+        return flat
+
+    def target(self, result: Operand, scratch: Scratch) -> tuple[Array, Flat]:
+        """Where to write the block of the result, which `deliver` then completes."""
+        if result.flat is not None:
+            return result.array[self.index], result.flat.at(self._starts)
+        return self.room("sums", tuple(map(len, self._in_result)), scratch)
+
+    def deliver(self, written: Array, result: Operand, dtype: DType) -> None:
+        if result.flat is None:
+            write(written, result.array[self.index], dtype)
+
+    def run(
+        self,
+        loop: Loop,
+        source: Source,
+        y: Flat,
+        scratch: Scratch,
+        *arguments: Any,
+        gradient: Shape = (),
+    ) -> None:
+        """`arguments` are the loop's own, and `gradient` is the strides of a maximum's."""
+        x, walk = source.flat, self.walk
+        key = Strides(x.steps, y.steps, gradient, source.padded), len(x.cells)
+        if (schedule := self._schedules.get(key)) is None:
+            schedule = self._schedules[key] = schedules.schedule(self.tiling, *key)
+        tile = scratch.array("tile", (schedule.scratch_cells,), walk.dtype)
+        in_place = x.cells if walk.source == walk.dtype else tile
+        loop(schedule.tiles, x.cells, in_place, y.cells, tile, *arguments)
+
+
+def run_tiled(work: Callable[[T, Scratch], None], blocks: Sequence[T], plan: Plan) -> None:
+    run_blocks(work, blocks, plan.threads, plan.scratch_bytes, uses_blas=False)
