@@ -25,6 +25,8 @@ Describe = Callable[..., Call]
 
 _STEP_BYTES = 16 << 10
 _PLAIN = {int, str, type(None)}
+_VARIABLES = {"device": "GPUCONV_DEVICE", "algorithm": "GPUCONV_ALGORITHM"}
+"""Those that say what "auto" means."""
 _steps: dict[Hashable, Step] = {}
 _device_types: set[type] = set()
 caches.register(_steps.clear)
@@ -47,10 +49,10 @@ def _by_value(option: Any) -> Hashable:
     So 1, 1.0 and True all differ, and whatever is not understood equals nothing else.
     """
     kind = type(option)
+    if kind is bool or kind is np.bool_:
+        return b"true" if option else b"false"
     if kind is tuple or kind is list:
         return tuple([item if type(item) in _PLAIN else _by_value(item) for item in option])
-    if kind is bool or kind is np.bool_:
-        return Ellipsis, bool(option)
     if kind is np.ndarray or isinstance(option, np.integer):
         return _by_value(option.tolist()) if option.dtype.kind in "iu" else object()
     if isinstance(option, tuple):  # Such as a `torch.Size`.
@@ -67,8 +69,13 @@ def run(
 ) -> Any:
     """Run a public call. One that was seen before costs a dictionary look-up and its work."""
     out: Any = common.pop("out", None)
-    environment = os.environ.get("GPUCONV_DEVICE"), os.environ.get("GPUCONV_ALGORITHM")
-    key: list[Any] = [describe, _by_value((*options, *common, *common.values())), environment]
+    given = (*options, *common, *common.values())
+    key: list[Any] = [item if type(item) in _PLAIN else _by_value(item) for item in given]
+    key.append(describe)
+    for name, variable in _VARIABLES.items():
+        setting = common.get(name, "auto")
+        if type(setting) is not str or setting == "auto":
+            key.append(os.environ.get(variable))
     arrays = []
     for array in (*values, out):
         if array is None:
@@ -122,14 +129,14 @@ def request(common: Mapping[str, Any]) -> Request:
     """The device and the algorithm that a call asks for, or else that the environment does."""
     source, device = "device", one_of("device", common.get("device", "auto"), get_args(DeviceName))
     if device == "auto":
-        source = "GPUCONV_DEVICE"
+        source = _VARIABLES["device"]
         device = one_of(source, os.environ.get(source) or "auto", get_args(DeviceName))
     algorithm = common.get("algorithm", "auto")
     if not isinstance(algorithm, str):
         raise TypeError(f"algorithm={algorithm!r} must be 'auto', 'tune' or an algorithm's name")
     if algorithm == "auto":
-        setting = os.environ.get("GPUCONV_ALGORITHM") or "auto"
-        algorithm = one_of("GPUCONV_ALGORITHM", setting, ("auto", "tune"))
+        variable = _VARIABLES["algorithm"]
+        algorithm = one_of(variable, os.environ.get(variable) or "auto", ("auto", "tune"))
     return Request(device, algorithm, f"{source}={device!r}")
 
 

@@ -95,6 +95,13 @@ def explain(call: Call, arrays: Sequence[Any], out: Any, request: Request) -> Pl
         )
 
 
+def _cpu_step(call: Call, arrays: Sequence[Any], out: Any, configuration: Configuration) -> Step:
+    in_order = out is None and not call.channels_last and not call.problem.channels_last
+    if in_order and (compute := cpu.shortcut(call.problem, configuration, call.shape)):
+        return lambda arrays, _: compute(*arrays)
+    return host_step(call, arrays, out, partial(cpu.prepare, configuration=configuration))
+
+
 def step(
     call: Call, arrays: Sequence[Any], out: Any, request: Request, rerun: Callable[..., Any]
 ) -> tuple[Step, bool]:
@@ -114,10 +121,9 @@ def step(
         return transfers.moving(runtime.require(), index, on_gpu, result_on_gpu, run), True
     if not on_gpu:
         selection = Selection(CpuBench(call.problem), request, part_bytes=_CPU_SAMPLE_BYTES)
-        prepare = partial(cpu.prepare, configuration=selection.first)
         # A busy GPU may be freed, and another one may be made current.
         settled = why != _NO_GPU or runtime.hopeless()
-        return host_step(call, arrays, out, prepare), selection.lasting and settled
+        return _cpu_step(call, arrays, out, selection.first), selection.lasting and settled
     gpu = runtime.require()
     if index is None:
         gpu.start()

@@ -169,6 +169,12 @@ def prepare(problem: Problem, configuration: Configuration) -> Run:
     return np.errstate(all="ignore")(_prepare(problem, configuration._replace(seconds=0)))
 
 
+def shortcut(problem: Problem, configuration: Configuration, shape: Shape) -> gather.Compute | None:
+    """For a tiny problem, where making views and a result would take as long as the work."""
+    plain = configuration.algorithm == "gather" and rung(problem) == "plain"
+    return gather.computer(problem, shape) if plain and gather.seconds(problem) else None
+
+
 @cached
 def _prepare(problem: Problem, configuration: Configuration) -> Run:
     """A part of a problem may not suit the algorithm of the whole. Then it gets the best one."""
