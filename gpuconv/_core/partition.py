@@ -2,9 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .geometry import Axis, Phase, as_slice, ceil_div
 from .problem import Operands, Problem, Shape
@@ -71,6 +75,20 @@ def relative(block: Block, outer: Block) -> Block:
     """A block's indices in an array that holds the positions `outer`."""
     pairs = zip(block, outer, strict=True)
     return tuple(range(some.start - held.start, some.stop - held.start) for some, held in pairs)
+
+
+def lattice(
+    along: Iterable[Sequence[int] | NDArray[np.integer]], steps: Iterable[int]
+) -> NDArray[np.int64]:
+    """The offset of every combination of these indices, in row-major order."""
+    arrays = (np.arange(r.start, r.stop, r.step) if isinstance(r, range) else r for r in along)
+    scaled = (np.asarray(some, np.int64) * step for some, step in zip(arrays, steps, strict=True))
+    return reduce(np.add.outer, scaled).ravel()
+
+
+def dense_steps(shape: Shape, order: Sequence[int]) -> Shape:
+    """The strides, in cells, of an array whose axes lie in `order`."""
+    return tuple(prod(shape[n] for n in order[order.index(a) + 1 :]) for a in range(len(shape)))
 
 
 def trailing(block: Iterable[range]) -> Any:

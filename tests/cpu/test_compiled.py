@@ -1,6 +1,7 @@
 """The loops that Numba compiles, and life without it. The test matrix checks their results."""
 
 import os
+import platform
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -83,9 +84,9 @@ assert blur(1000) == "compiled"
 def test_bounds_checks_cover_the_vectors(tmp_path):
     script = """
 import pytest
-from gpuconv._cpu.algorithms.compiled.tables import Windows
-box = Windows.box
-Windows.box = lambda *args: (flat := box(*args))._replace(cells=flat.cells[:-100])
+from gpuconv._cpu.algorithms.compiled import schedules
+plan = schedules.schedule
+schedules.schedule = lambda *args: plan(*args)._replace(scratch_cells=100)
 with pytest.raises(IndexError):
     gpuconv.conv2d(np.ones((9, 9)), np.ones((3, 3)), padding=9, algorithm="compiled")
 """
@@ -113,3 +114,25 @@ def test_views_give_the_reproducible_bits(channels_last):
         assert out.tobytes() == expected.tobytes()
         assert (around == -1).sum() == around.size - out.size
     assert jit.available()
+
+
+@needs_numba
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names a processor")
+def test_narrower_registers_give_the_same_bits():
+    script = """
+from gpuconv._cpu.algorithms.compiled import jit
+rng = np.random.default_rng(0)
+x = rng.random((2, 37, 41, 36), np.float32)
+calls = [
+    (gpuconv.conv2d, rng.random((36, 1, 3, 3), np.float32), None, 1, 1, 1, 36),
+    (gpuconv.conv_transpose2d, rng.random((36, 3, 3, 3), np.float32), None, 2, 1, 0, 12),
+    (gpuconv.avg_pool2d, 3, 2, 1),
+]
+for function, *arguments in calls:
+    options = {"channels_last": True, "precision": "reproducible", "device": "cpu"}
+    ours, right = (function(x, *arguments, algorithm=a, **options) for a in ("compiled", "direct"))
+    assert ours.tobytes() == right.tobytes()
+assert jit.lanes(x.dtype) == 8
+"""
+    run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+avx,+avx2,+fma")

@@ -6,7 +6,7 @@ reproducible order. From a problem down to the processor:
 
 ===========  ===============================================================
 `walk`       what the lanes of a register are, and which outputs share loads
-`plans`      the shapes of tiles and of the threads' blocks, and their time
+`plans`      the shapes of tiles and of the threads' blocks, by the `model`
 `blocks`     a block's operands, for `convolution` and `pooling`
 `schedules`  its tiles, and the form of each
 `forms`      a form's `tables` of offsets, and those for its `staging`
@@ -34,7 +34,8 @@ def _offers(problem: Problem, _: bool) -> list[Offer]:
 
 
 def _build(problem: Problem, _: None) -> Run:
-    return (pooling if problem.pooling else convolution).prepare(problem, plan(problem))
+    prepare = pooling.prepare if problem.pooling else convolution.prepare
+    return prepare(problem, plan(problem))
 
 
 ALGORITHM = Algorithm(_offers, _build)

@@ -5,7 +5,8 @@ from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from gpuconv._core.dtypes import Array, DType
-from gpuconv._core.partition import Block, covering, slices
+from gpuconv._core.geometry import Axis
+from gpuconv._core.partition import Block, covering, dense_steps, slices
 from gpuconv._core.patches import Patch
 from gpuconv._core.problem import Shape
 from gpuconv._cpu.algorithms.columns import load
@@ -15,12 +16,11 @@ from gpuconv._cpu.runtime.scratch import Scratch, arranged
 from gpuconv._cpu.runtime.threads import run_blocks
 
 from . import schedules
-from .forms import PerWindow, Strides
+from .forms import Divisors, Strides
 from .jit import Loop
-from .plans import Plan
+from .plans import TilePlan
 from .schedules import Schedule, Tiling
 from .staging import Flat, Operand
-from .tables import dense_steps
 from .walk import PhasedAxis
 
 T = TypeVar("T")
@@ -34,18 +34,21 @@ class Source(NamedTuple):
     """Whether it holds just what the block's windows span, padding included."""
 
 
+def _spanned(axis: Axis) -> Axis:
+    """One window for each position that these span. Ceil mode may span cells that are cropped."""
+    size = max(0, axis.real_end) if axis.mode == "zeros" else axis.size
+    return axis._replace(size=size, taps=1, stride=1, dilation=1, out=len(axis.reach))
+
+
 class TiledBlock:
-    def __init__(
-        self, plan: Plan, block: Block, per_window: PerWindow | None = None, of_cells: bool = False
-    ) -> None:
-        """A block `of_cells` is one of `x`, for the gradient of a maximum."""
+    def __init__(self, plan: TilePlan, block: Block, divisors: Divisors | None = None) -> None:
+        of_cells = plan.walk.finds == "gradient"
         self.walk, self.lanes = plan.walk._replace(filters=len(block[2])), plan.lanes
-        cells, outputs = (), block[3:]
-        if of_cells:
-            cells, outputs = outputs, tuple(map(covering, (a.axis for a in plan.axes), outputs))
+        cells, windows = block[3:] if of_cells else (), (along.axis for along in plan.axes)
+        outputs = tuple(map(covering, windows, cells)) if of_cells else block[3:]
         axes = tuple(map(PhasedAxis.part, plan.axes, outputs))
         counts = tuple(map(len, block[:3]))
-        self.tiling = Tiling(self.walk, self.lanes, plan.tile, counts, axes, cells, per_window)
+        self.tiling = Tiling(self.walk, self.lanes, plan.tile, counts, axes, cells, divisors)
 
         self._in_y = (*block[:3], *map(PhasedAxis.result, plan.axes, outputs))
         self.shape = tuple(map(len, self._in_y))
@@ -70,8 +73,8 @@ class TiledBlock:
     def source(self, x: Operand, blank: float, scratch: Scratch) -> Source:
         if x.flat is not None:
             return Source(x.flat.at(self._starts[:2]))
-        windows, planes = (along.axis for along in self.tiling.axes), x.array[self.index[:2]]
-        patch = Patch([a._replace(taps=1, stride=1, dilation=1, out=len(a.reach)) for a in windows])
+        patch = Patch([_spanned(along.axis) for along in self.tiling.axes])
+        planes = x.array[self.index[:2]]
         shape = (*planes.shape[:3], *patch.shape)
         array, flat = self.room("patch", shape, scratch, self.walk.source)
         load(patch, planes, array, flat.cells, blank)
@@ -85,11 +88,18 @@ class TiledBlock:
         copy(array, y.array[slices(self._in_y)])
         return flat
 
-    def target(self, result: Operand, scratch: Scratch) -> tuple[Array, Flat]:
+    def target(
+        self,
+        result: Operand,
+        scratch: Scratch,
+        name: str = "sums",
+        dtype: DType | None = None,
+        order: Shape | None = None,
+    ) -> tuple[Array, Flat]:
         """Where to write the block of the result, which `deliver` then completes."""
         if result.flat is not None:
             return result.array[self.index], result.flat.at(self._starts)
-        return self.room("sums", tuple(map(len, self._in_result)), scratch)
+        return self.room(name, tuple(map(len, self._in_result)), scratch, dtype, order)
 
     def deliver(self, written: Array, result: Operand, dtype: DType) -> None:
         if result.flat is None:
@@ -102,11 +112,11 @@ class TiledBlock:
         y: Flat,
         scratch: Scratch,
         *arguments: Any,
-        gradient: Shape = (),
+        cells: Shape = (),
     ) -> None:
-        """`arguments` are the loop's own, and `gradient` is the strides of a maximum's."""
+        """`arguments` are the loop's own, and `cells` is as in `Strides`."""
         x, walk = source.flat, self.walk
-        key = Strides(x.steps, y.steps, gradient, source.padded), len(x.cells)
+        key = Strides(x.steps, y.steps, cells, source.padded), len(x.cells)
         if (schedule := self._schedules.get(key)) is None:
             schedule = self._schedules[key] = schedules.schedule(self.tiling, *key)
         tile = scratch.array("tile", (schedule.scratch_cells,), walk.dtype)
@@ -114,5 +124,5 @@ class TiledBlock:
         loop(schedule.tiles, x.cells, in_place, y.cells, tile, *arguments)
 
 
-def run_tiled(work: Callable[[T, Scratch], None], blocks: Sequence[T], plan: Plan) -> None:
+def run_tiled(work: Callable[[T, Scratch], None], blocks: Sequence[T], plan: TilePlan) -> None:
     run_blocks(work, blocks, plan.threads, plan.scratch_bytes, uses_blas=False)

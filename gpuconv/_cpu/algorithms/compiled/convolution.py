@@ -17,11 +17,11 @@ from gpuconv._cpu.runtime.scratch import Scratch
 
 from .blocks import TiledBlock, run_tiled
 from .jit import Loop
-from .plans import Plan
+from .plans import TilePlan
 from .staging import Operand
 
 
-def convolving(problem: Problem, plan: Plan) -> Loop:
+def convolving(problem: Problem, plan: TilePlan) -> Loop:
     walk, fused = plan.walk, problem.precision != "reproducible"
     return plan.loop("convolve", walk.woven, fused)
 
@@ -29,14 +29,14 @@ def convolving(problem: Problem, plan: Plan) -> Loop:
 def packed(block: TiledBlock, values: Array) -> Array:
     """Weights ``(G, K, C, *taps)`` or biases, flat. Across channels, each one is a slot."""
     if not block.walk.across:
-        return np.require(values, block.walk.dtype, "CA").reshape(-1)
+        return np.require(values, block.walk.dtype, ["C", "A"]).reshape(-1)
     groups, lanes = len(values), block.lanes
     rows = np.zeros((ceil_div(groups, lanes), lanes, values[0].size), block.walk.dtype)
     rows.reshape(-1, *values.shape[1:])[:groups] = values
     return rows.mT.ravel()
 
 
-def _convolution(problem: Problem, plan: Plan) -> Run:
+def _convolution(problem: Problem, plan: TilePlan) -> Run:
     """Or an input gradient, whose operands come as those of a convolution."""
     loop, walk, relu = convolving(problem, plan), plan.walk, problem.relu
     terms = walk.channels * problem.taps
@@ -62,7 +62,7 @@ def _convolution(problem: Problem, plan: Plan) -> Run:
     return run
 
 
-def _input_gradient(problem: Problem, plan: Plan) -> Run:
+def _input_gradient(problem: Problem, plan: TilePlan) -> Run:
     convolve, whole = _convolution(problem, plan), is_whole(problem.dtypes.weight)
     exactly = cache(lambda: phases.input_gradient(problem, direct.convolution))
 
@@ -78,7 +78,7 @@ def _input_gradient(problem: Problem, plan: Plan) -> Run:
 
 
 class _GradientBlock(TiledBlock):
-    def __init__(self, plan: Plan, loop: Loop, block: Block) -> None:
+    def __init__(self, plan: TilePlan, loop: Loop, block: Block) -> None:
         super().__init__(plan, block)
         self._loop = loop
 
@@ -96,7 +96,7 @@ class _GradientBlock(TiledBlock):
             target += np.einsum("ptl->pt", sums).reshape(target.shape)
 
 
-def _weight_gradient(problem: Problem, plan: Plan) -> Run:
+def _weight_gradient(problem: Problem, plan: TilePlan) -> Run:
     block = partial(_GradientBlock, plan, plan.loop("correlate"))
     blocks = weight_gradient.Blocks(
         lambda some: [block(some)], plan.block, plan.threads, plan.scratch_bytes
@@ -104,6 +104,6 @@ def _weight_gradient(problem: Problem, plan: Plan) -> Run:
     return weight_gradient.summed(problem, blocks, plan.walk.dtype)
 
 
-def prepare(problem: Problem, plan: Plan) -> Run:
+def prepare(problem: Problem, plan: TilePlan) -> Run:
     kinds = {"conv": _convolution, "grad_input": _input_gradient, "grad_weight": _weight_gradient}
     return kinds[problem.kind](problem, plan)

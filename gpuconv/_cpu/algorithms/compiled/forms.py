@@ -1,6 +1,8 @@
 """All that a loop needs to know of a tile, wherever it lies: its tables, and its copies."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, chain, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -8,16 +10,17 @@ import numpy as np
 
 from gpuconv._core.caches import cached, charge
 from gpuconv._core.dtypes import Array
-from gpuconv._core.geometry import Axis, round_up
+from gpuconv._core.geometry import Axis, round_up, sources
+from gpuconv._core.partition import dense_steps, lattice
 from gpuconv._core.problem import Shape
+from gpuconv._cpu.algorithms.pooling.sliding import widenings
 
 from . import staging
-from .staging import Access, Map
-from .tables import Layout, Table, Tables, dense_steps, reach
-from .walk import PhasedAxis, Walk
+from .tables import Banks, Table, Tables, reach
+from .walk import SLOTS, PhasedAxis, Walk
 
-PerWindow = Callable[[tuple[Axis, ...]], Array]
-"""Gives a value for each window of a plane."""
+Divisors = Callable[[tuple[Axis, ...]], Array]
+"""Gives an average's, for each window of a plane."""
 
 
 class Form(NamedTuple):
@@ -33,17 +36,28 @@ class Strides(NamedTuple):
 
     x: Shape
     y: Shape
-    gradient: Shape
-    """Empty but for the gradient of a maximum."""
+    cells: Shape
+    """For a search: of the gradient, or as indices count the cells. Otherwise empty."""
     padded: bool
     """Whether `x` holds the padding as real cells."""
+
+
+class Pooling(NamedTuple):
+    """More tables, each empty unless it applies."""
+
+    by_slot: Array
+    """For each window: an average's divisor, or the offset of a search's first real tap."""
+    distances: Table
+    """Between the two halves of the window at each step of doubling."""
+    indices: Table
+    """Of each cell of the box in its plane, counted from the tile's."""
 
 
 class Recipe(NamedTuple):
     directory: Table
     """The address and length of each of `held`, through which a loop finds them."""
     held: list[Array]
-    """The `Tables`, a value for each window, and an `Access` each for `x`, `y` and a gradient."""
+    """The `Tables`, the `Pooling`, and an `Access` each for `x`, `y` and any gradient."""
     reach: int
     """How many cells of `x` a loop may load, from the tile's first."""
     scratch_cells: int
@@ -66,7 +80,7 @@ def _box(walk: Walk, form: Form) -> Shape:
 
 
 def readable_in_place(walk: Walk, form: Form, strides: Strides) -> bool:
-    if walk.source != walk.dtype or strides.gradient:  # A gradient is laid out as the box is.
+    if walk.source != walk.dtype or walk.finds:  # A winner is known by its offset in the box.
         return False
     box, inside = _box(walk, form), all(is_inside(along.axis) for along in form.axes)
     usable = staging.suits(walk, box, strides.x) and _nested(box[2:], strides.x[2:])
@@ -77,19 +91,46 @@ def readable_in_place(walk: Walk, form: Form, strides: Strides) -> bool:
 def _tables(
     walk: Walk, lanes: int, counts: Shape, axes: tuple[PhasedAxis, ...], x: Shape, y: Shape
 ) -> Tables:
-    tables = Layout(walk, lanes, counts, axes).tables(x, y)
+    tables = Banks(walk, lanes, counts, axes).tables(x, y)
     charge(sum(table.nbytes for table in tables))
     return tables
 
 
+def _first_real_taps(windows: Sequence[Axis], steps: Shape) -> Array:
+    """Empty padding beats no cell. So where no cell beats it either, these win."""
+    along = []
+    for axis in windows:
+        skipped = -((np.arange(axis.out) * axis.stride - axis.before) // axis.dilation)
+        along.append(np.maximum(0, skipped) * axis.dilation * (axis.mode == "zeros"))
+    return lattice(along, steps).reshape([axis.out for axis in windows])
+
+
+def _pooling(
+    walk: Walk,
+    banks: Callable[[], Banks],
+    windows: tuple[Axis, ...],
+    stored: Shape,
+    strides: Strides,
+    divisors: Divisors | None,
+) -> Pooling:
+    order, by_slot = walk.order(len(windows)), np.empty(0, walk.dtype)
+    steps, distances, indices = dense_steps(stored, order)[3:], [], np.empty(0, np.int64)
+    if divisors:
+        by_slot = banks().by_slot(divisors(windows))
+    if walk.finds:
+        by_slot = banks().by_slot(_first_real_taps(windows, steps))
+    if walk.doubling:  # From the last axis to the first, so that ties go to the first cell.
+        for axis, step in zip(windows[::-1], steps[::-1], strict=True):
+            distances += [shift * axis.dilation * step for shift, _ in widenings(axis.taps)]
+    if walk.finds == "indices":
+        along = [*map(np.arange, stored[:3]), *(sources(a.reach, a.size, a.mode) for a in windows)]
+        indices = lattice([along[axis] for axis in order], [strides.cells[a] for a in order])
+    return Pooling(by_slot, np.array(distances, np.int64), indices)
+
+
 @cached
 def recipe(
-    walk: Walk,
-    lanes: int,
-    form: Form,
-    strides: Strides,
-    in_place: bool,
-    per_window: PerWindow | None,
+    walk: Walk, lanes: int, form: Form, strides: Strides, in_place: bool, divisors: Divisors | None
 ) -> Recipe:
     box, order = _box(walk, form), walk.order(len(form.axes))
     # Whole slots of channels keep every load within one cache line.
@@ -101,36 +142,31 @@ def recipe(
 
     windows = tuple(along.axis for along in form.axes)
     unplaced = tuple(along._replace(axis=along.axis.unfolded()) for along in form.axes)
+    if walk.doubling:  # It leaves each window's winner at its first tap.
+        unplaced = tuple(PhasedAxis.forward(along.axis._replace(taps=1)) for along in unplaced)
     tables = _tables(walk, lanes, form.counts, unplaced, box_steps, sum_steps)
-    loaded = reach(tables, lanes * walk.step)
-    by_slot = np.empty(0, walk.dtype)
-    if per_window:
-        by_slot = Layout(walk, lanes, form.counts, unplaced).by_slot(per_window(windows))
+    banks = partial(Banks, walk, lanes, form.counts, unplaced)
+    pooling = _pooling(walk, banks, windows, stored, strides, divisors)
 
+    # Scratch holds the box, the sums, a gradient and the winners so far, or those that are needed.
+    loaded = max(reach(tables, lanes * walk.step), (prod(stored) + SLOTS * lanes) * walk.doubling)
     box_cells = 0 if in_place else round_up(max(loaded, prod(stored)), lanes)
     sum_cells = 0 if y_in_place else round_up(prod(results), lanes)
-    in_scratch = range(box_cells), range(box_cells, box_cells + sum_cells)
-    after = range(in_scratch[1].stop, in_scratch[1].stop + box_cells * bool(strides.gradient))
+    sizes = box_cells, sum_cells, box_cells * (walk.finds == "gradient"), box_cells * walk.doubling
+    rooms = [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
-    def access(
-        maps: Sequence[Map], steps: tuple[Shape, Shape], room: range, blanks: bool, itemsize: int
-    ) -> Access:
-        return staging.access(walk, lanes, maps, steps, room, blanks, itemsize)
-
-    planes, size = list(map(staging.whole, box[:3])), walk.dtype.itemsize
+    access, size = partial(staging.access, walk, lanes), walk.dtype.itemsize
+    planes, every = (list(map(staging.whole, shape)) for shape in (box[:3], results))
     spanned = list(map(staging.whole, box[3:]) if strides.padded else map(staging.padded, windows))
-    blanks = any(len(cells) < count for (cells, _), count in zip(spanned, box[3:], strict=True))
-    x = access(
-        [*planes, *spanned], (strides.x, box_steps), in_scratch[0], blanks, walk.source.itemsize
-    )
-    y = access(
-        list(map(staging.whole, results)), (strides.y, sum_steps), in_scratch[1], False, size
-    )
-    held = [*tables, by_slot, *x, *y]
-    if strides.gradient:
+    sides = [
+        access([*planes, *spanned], box, (strides.x, box_steps), rooms[0], walk.source.itemsize),
+        access(every, results, (strides.y, sum_steps), rooms[1], size),
+    ]
+    if walk.finds == "gradient":
         owned = [(np.arange(len(some)), np.asarray(some)) for some in form.owned]
-        held += access([*planes, *owned], (strides.gradient, box_steps), after, True, size)
+        sides.append(access([*planes, *owned], box, (strides.cells, box_steps), rooms[2], size))
 
+    held = [*tables, *pooling, *chain(*sides)]
     charge(sum(array.nbytes for array in held[len(tables) :]))
     directory = np.array([(array.ctypes.data, len(array)) for array in held], np.int64).ravel()
-    return Recipe(directory, held, loaded, after.stop)
+    return Recipe(directory, held, loaded, rooms[-1].stop)

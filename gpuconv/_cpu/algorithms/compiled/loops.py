@@ -18,15 +18,14 @@ from numba import config, from_dtype, njit, types
 from gpuconv._core.dtypes import Array, DType
 
 from .jit import Loop
-from .schedules import GRADIENT, TILE, X, Y
+from .schedules import CELLS, FILTER, TILE, X, Y
 from .sides import (
     Side,
-    by_slot_of,
     copy_in,
     copy_out,
     fetch_ahead,
     fill,
-    first_filter,
+    pooling_of,
     side_of,
     tables_of,
 )
@@ -36,13 +35,15 @@ from .vectors import (
     add,
     add_product,
     add_slots,
-    add_to,
+    as_integers,
+    cell_at,
     divide,
     filled,
     if_beats,
     if_below,
     load,
     load_some,
+    put,
     store,
     take,
     take_every,
@@ -100,7 +101,7 @@ def convolve(lanes: int, turned: Any, step: int, across: bool, woven: bool, fuse
         zeros = filled(weights, _WIDTH, 0)
 
         def factor(values: Array, number: int) -> Any:
-            return load(values, number * lanes, (0,), 1) if across else take(values, number, 1)[0]
+            return load(values, number * lanes, (0,), 1) if across else cell_at(values, number)
 
         def bank_sums(
             t: Tables, x: Side, base: int, starts: Any, first: int, stop: int, w: int
@@ -123,12 +124,12 @@ def convolve(lanes: int, turned: Any, step: int, across: bool, woven: bool, fuse
 
         def finish(t: Tables, y: Side, sums: Any, member: int, number: int, p: int, s: int) -> None:
             if len(biases):
-                sums = add(sums, factor(biases, number + take(t.member_filter, member, 1)[0]))
+                sums = add(sums, factor(biases, number + cell_at(t.member_filter, member)))
             if relu:
                 sums = if_beats(zeros, sums, False, zeros, sums)
-            to = y.start + take(t.plane_y, p, 1)[0] + take(t.member_y, member, 1)[0]
+            to = y.start + cell_at(t.plane_y, p) + cell_at(t.member_y, member)
             counts = take(t.counts, member * len(t.slot_x) + s, _WIDTH)
-            most = take(t.plane_lanes, p, 1)[0] if across else lanes
+            most = cell_at(t.plane_lanes, p) if across else lanes
             store(y.cells, to, take(t.slot_y, s, _WIDTH), counts, most, sums)
 
         for tile in range(0, len(tiles), TILE):
@@ -147,7 +148,7 @@ def convolve(lanes: int, turned: Any, step: int, across: bool, woven: bool, fuse
                             fetch_ahead(y, done)
                             done += 1
                             base, starts = x.start + t.plane_x[p], take(t.slot_x, s, _WIDTH)
-                            number = first_filter(tiles, tile) + t.plane_filter[p]
+                            number = tiles[tile + FILTER] + t.plane_filter[p]
                             a, b, c, d = bank_sums(t, x, base, starts, first, stop, number * terms)
                             finish(t, y, a, m, number, p, s)
                             finish(t, y, b, m + 1, number, p, s)
@@ -172,8 +173,8 @@ def correlate(lanes: int, turned: Any, step: int, across: bool) -> Loop:
     ) -> None:
         def added(t: Tables, y: Side, sums: Any, cells: Any, member: int, p: int, s: int) -> Any:
             count = take(t.counts, member * len(t.slot_x) + s, 1)[0]
-            count = min(count, take(t.plane_lanes, p, 1)[0]) if across else count
-            at = take(t.plane_y, p, 1)[0] + take(t.member_y, member, 1)[0] + take(t.slot_y, s, 1)[0]
+            count = min(count, cell_at(t.plane_lanes, p)) if across else count
+            at = cell_at(t.plane_y, p) + cell_at(t.member_y, member) + cell_at(t.slot_y, s)
             factor = load_some(y.cells, y.start + at, count)
             # The other lanes may hold anything, and zero times that may be NaN.
             return if_below(count, add_product(sums, cells, factor, True), sums)
@@ -190,7 +191,7 @@ def correlate(lanes: int, turned: Any, step: int, across: bool) -> Loop:
             for p in range(planes):
                 base, w = (
                     x.start + t.plane_x[p],
-                    (first_filter(tiles, tile) + t.plane_filter[p]) * terms,
+                    (tiles[tile + FILTER] + t.plane_filter[p]) * terms,
                 )
                 for m in range(0, members, BANK):
                     first, stop = take(t.bank_terms, m // BANK * 2, 2)
@@ -202,7 +203,7 @@ def correlate(lanes: int, turned: Any, step: int, across: bool) -> Loop:
                                 fetch_ahead(x, done)
                                 fetch_ahead(y, done)
                                 done += 1
-                            cells = load(x.cells, base + take(t.slot_x, s, 1)[0], starts, step)
+                            cells = load(x.cells, base + cell_at(t.slot_x, s), starts, step)
                             a, b = (
                                 added(t, y, a, cells, m, p, s),
                                 added(t, y, b, cells, m + 1, p, s),
@@ -226,7 +227,7 @@ def pool(lanes: int, turned: Any, step: int, across: bool, summing: bool, minimu
         tiles: Table, source: Array, in_place: Array, outputs: Array, scratch: Array, blank: float
     ) -> None:
         for tile in range(0, len(tiles), TILE):
-            t, divisors = tables_of(tiles, tile), by_slot_of(tiles, tile, outputs)
+            t, divisors = tables_of(tiles, tile), pooling_of(tiles, tile, outputs).by_slot
             planes, steps = len(t.plane_x), len(t.slot_x) // SLOTS
             x = side_of(tiles, tile, X, source, in_place, scratch, planes * steps)
             y = side_of(tiles, tile, Y, outputs, outputs, scratch, planes * steps)
@@ -242,7 +243,7 @@ def pool(lanes: int, turned: Any, step: int, across: bool, summing: bool, minimu
                     if summing:  # A sum starts at +0.
                         state = add(filled(outputs, SLOTS, 0), state)
                     for term in range(TERM, t.bank_terms[1], TERM):
-                        cells = load(x.cells, base + take(t.terms, term, 1)[0], starts, step)
+                        cells = load(x.cells, base + cell_at(t.terms, term), starts, step)
                         if summing:
                             state = add(state, cells)
                         else:
@@ -256,11 +257,13 @@ def pool(lanes: int, turned: Any, step: int, across: bool, summing: bool, minimu
     return loop
 
 
-def search(lanes: int, turned: Any, step: int, across: bool, minimum: bool, backward: bool) -> Loop:
-    """Find each window's winning tap.
+def search(
+    lanes: int, turned: Any, step: int, across: bool, minimum: bool, doubling: bool, backward: bool
+) -> Loop:
+    """Find each window's winner, as its offset from the window's first cell.
 
-    Forward, `outputs` gets the winning cells, and `taps`, which is laid out alike, their numbers.
-    `backward`, `outputs` are added to those cells of `gradient`, and `taps` holds a few slots.
+    Forward, `outputs` gets the winning cells, and `indices`, which is laid out alike, their places.
+    `backward`, `outputs` are added to those cells of `gradient`.
     """
     in_turn, whole = tuple(range(0, SLOTS * lanes, lanes)), (lanes,) * SLOTS
 
@@ -271,31 +274,48 @@ def search(lanes: int, turned: Any, step: int, across: bool, minimum: bool, back
         outputs: Array,
         scratch: Array,
         blank: float,
-        taps: Array,
+        indices: Table,
         gradient: Array,
     ) -> None:
-        def send_back(
-            t: Tables,
-            y: Side,
-            sums: Side,
-            slot: int,
-            first_cell: int,
-            first_window: int,
-            count: int,
-        ) -> None:
-            for lane in range(count):
-                tap = types.int32(take(taps, slot * lanes + lane, 1)[0])
-                cell = first_cell + lane * step + take(t.terms, tap * TERM, 1)[0]
-                add_to(sums.cells, cell, take(y.cells, first_window + lane, 1)[0])
+        def widen(cells: Array, offsets: Array, distance: int) -> None:
+            """Each cell stands for a window that starts there. Join it with a later one."""
+            apart = filled(cells, SLOTS, distance)
+            for at in range(0, len(cells) - distance - SLOTS * lanes, SLOTS * lanes):
+                early, late = load(cells, at, in_turn, 1), load(cells, at + distance, in_turn, 1)
+                moved = add(load(offsets, at + distance, in_turn, 1), apart)
+                winners = if_beats(late, early, minimum, moved, load(offsets, at, in_turn, 1))
+                store(offsets, at, in_turn, whole, lanes, winners)
+                store(cells, at, in_turn, whole, lanes, if_beats(late, early, minimum, late, early))
+
+        def contest(t: Tables, x: Side, offsets: Array, base: int, s: int, winners: Any) -> Any:
+            best, starts = filled(offsets, SLOTS, blank), take(t.slot_x, s, SLOTS)
+            for term in range(0, t.bank_terms[1], TERM):
+                offset = cell_at(t.terms, term)
+                cells = load(x.cells, base + offset, starts, step)
+                own = (
+                    load(offsets, base, starts, step)
+                    if doubling
+                    else filled(x.cells, SLOTS, offset)
+                )
+                winners = if_beats(cells, best, minimum, own, winners)
+                best = if_beats(cells, best, minimum, cells, best)
+            return best, winners
 
         for tile in range(0, len(tiles), TILE):
-            t, firsts = tables_of(tiles, tile), by_slot_of(tiles, tile, outputs)
-            planes, steps = len(t.plane_x), len(t.slot_x) // SLOTS
+            t, pooling = tables_of(tiles, tile), pooling_of(tiles, tile, outputs)
+            planes, steps, origin = len(t.plane_x), len(t.slot_x) // SLOTS, tiles[tile + CELLS]
             x = side_of(tiles, tile, X, source, in_place, scratch, planes * steps)
             y = sums = side_of(tiles, tile, Y, outputs, outputs, scratch, planes * steps)
+            offsets = scratch[len(scratch) - len(x.cells) :]
+            if doubling:
+                fill(x.cells, blank, lanes)
+                fill(offsets, 0, lanes)
             copy_in(x, blank, turned, lanes)
+            if doubling:
+                for distance in pooling.distances:
+                    widen(x.cells, offsets, distance)
             if backward:
-                sums = side_of(tiles, tile, GRADIENT, gradient, gradient, scratch, planes * steps)
+                sums = side_of(tiles, tile, CELLS, gradient, gradient, scratch, planes * steps)
                 copy_in(y, 0, turned, lanes)
                 fill(sums.cells, 0, lanes)
             for outer in range(steps if across else planes):
@@ -303,32 +323,45 @@ def search(lanes: int, turned: Any, step: int, across: bool, minimum: bool, back
                     p, s = (inner, outer * SLOTS) if across else (outer, inner * SLOTS)
                     done = outer * (planes if across else steps) + inner
                     fetch_ahead(x, done)
-                    fetch_ahead(y, done)
-                    base, starts = x.start + t.plane_x[p], take(t.slot_x, s, SLOTS)
-                    best, winners = filled(taps, SLOTS, blank), load(firsts, s * lanes, in_turn, 1)
-                    for tap in range(t.bank_terms[1] // TERM):
-                        cells = load(x.cells, base + take(t.terms, tap * TERM, 1)[0], starts, step)
-                        winners = if_beats(cells, best, minimum, filled(taps, SLOTS, tap), winners)
-                        best = if_beats(cells, best, minimum, cells, best)
-                    to, most = y.start + t.plane_y[p], t.plane_lanes[p]
+                    fetch_ahead(sums, done)
+                    base, to, most = t.plane_x[p], y.start + t.plane_y[p], t.plane_lanes[p]
+                    firsts = load(pooling.by_slot, s * lanes, in_turn, 1)
+                    best, winners = contest(t, x, offsets, base, s, firsts)
                     targets, counts = take(t.slot_y, s, SLOTS), take(t.counts, s, SLOTS)
                     if backward:
-                        fetch_ahead(sums, done)
-                        store(taps, 0, in_turn, whole, lanes, winners)
-                        for n in range(SLOTS):
-                            send_back(
-                                t,
-                                y,
-                                sums,
-                                n,
-                                base + starts[n],
-                                to + targets[n],
-                                min(counts[n], most),
-                            )
+                        fetch_ahead(y, done)
                     else:
                         store(y.cells, to, targets, counts, most, best)
-                        store(taps, to, targets, counts, most, winners)
+                    numbers = as_integers(winners)
+                    for n in range(SLOTS):
+                        first, window = base + cell_at(t.slot_x, s + n), to + targets[n]
+                        for lane in range(min(counts[n], most)):
+                            cell = first + lane * step + cell_at(numbers, n * lanes + lane)
+                            if backward:
+                                share = cell_at(y.cells, window + lane)
+                                put(sums.cells, cell, cell_at(sums.cells, cell) + share)
+                            else:
+                                put(indices, window + lane, origin + cell_at(pooling.indices, cell))
             if backward:
                 copy_out(sums, turned, lanes)
+
+    return loop
+
+
+def scatter(_lanes: int, _turned: Any) -> Loop:
+    """Add each term in turn to the cell at its index, unless that is out of range."""
+
+    def loop(cells: Array, indices: Table, source: Array) -> None:
+        # Neighbouring wide windows mostly share their winner, whose sum then stays in a register.
+        current, total = 0, cells[0]
+        for number in range(len(indices)):
+            index = cell_at(indices, number)
+            if index != current:
+                if not 0 <= index < len(cells):
+                    continue
+                put(cells, current, total)
+                current, total = index, cell_at(cells, index)
+            total += cell_at(source, number)
+        put(cells, current, total)
 
     return loop

@@ -1,48 +1,35 @@
 """The blocks of pooling and of its gradients."""
 
-from functools import partial, reduce
-from math import prod
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import Array
+from gpuconv._core.dtypes import INT64, Array
 from gpuconv._core.geometry import Axis
-from gpuconv._core.partition import Block, box, held_cells, rebased, slices
-from gpuconv._core.problem import Operands, Problem, Run
-from gpuconv._cpu.algorithms.pooling.windows import Winners, divisors, worst
+from gpuconv._core.partition import Block, box, dense_steps, held_cells, rebased, slices
+from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._cpu.algorithms.pooling import gradients
+from gpuconv._cpu.algorithms.pooling.windows import divisors, worst
 from gpuconv._cpu.runtime.scratch import Scratch
 
+from . import jit
 from .blocks import Source, TiledBlock, run_tiled
 from .convolution import convolving, packed
-from .plans import Plan
+from .jit import Loop
+from .plans import TilePlan
 from .staging import Operand
-from .walk import SLOTS
-
-
-def _first_real_taps(axes: tuple[Axis, ...]) -> Array:
-    """Empty padding beats no cell. So where no cell beats it either, these win."""
-    firsts = [
-        np.maximum(0, -((np.arange(a.out) * a.stride - a.before) // a.dilation))
-        * (a.mode == "zeros")
-        for a in axes
-    ]
-    counts = [axis.taps for axis in axes]
-    return reduce(np.add.outer, (first * prod(counts[n:]) for n, first in enumerate(firsts, 1)))
 
 
 def _divisors(problem: Problem, axes: tuple[Axis, ...]) -> Array:
     return divisors(problem.but(axes=axes), box(axis.out for axis in axes))()
 
 
-def _pooled(problem: Problem, plan: Plan) -> Run:
+def _pooled(problem: Problem, plan: TilePlan) -> Run:
     walk, averaging = plan.walk, problem.kind == "avg_pool"
-    loop, blank = (
-        plan.loop("pool", averaging, problem.minimum),
-        0.0 if averaging else worst(problem),
-    )
-    per_window = partial(_divisors, problem) if averaging else None
-    blocks = plan.grid(partial(TiledBlock, plan, per_window=per_window))
+    loop = plan.loop("pool", averaging, problem.minimum)
+    blank, per_window = (0.0, partial(_divisors, problem)) if averaging else (worst(problem), None)
+    blocks = plan.grid(partial(TiledBlock, plan, divisors=per_window))
 
     def run(operands: Operands[Any]) -> None:
         x, y = Operand.of(operands.x, walk.source, walk), Operand.result(operands.y, problem, walk)
@@ -57,55 +44,58 @@ def _pooled(problem: Problem, plan: Plan) -> Run:
     return run
 
 
-def _with_indices(problem: Problem, plan: Plan) -> Run:
-    walk, loop, blank = plan.walk, plan.loop("search", problem.minimum, False), worst(problem)
-
-    def winners(block: Block) -> Winners:
-        # A search is handed only its own planes.
-        tiled = TiledBlock(plan, (*box(map(len, block[:2])), *block[2:]), _first_real_taps)
-
-        def search(planes: Array, scratch: Scratch, _: bool) -> tuple[Array, Array]:
-            order = walk.order(problem.rank)
-            best, flat = tiled.room("sums", tiled.shape, scratch, order=order)
-            taps, numbers = tiled.room("taps", tiled.shape, scratch, order=order)
-            source = tiled.source(Operand.of(planes, walk.source, walk), blank, scratch)
-            tiled.run(loop, source, flat, scratch, blank, numbers.cells, numbers.cells)
-            return best, taps.astype(np.int32)
-
-        return Winners(problem, block, search)
-
-    blocks = plan.grid(winners)
-    return lambda operands: run_tiled(
-        lambda block, scratch: block.write(problem.dtype, operands, scratch), blocks, plan
-    )
+def _searching(problem: Problem, plan: TilePlan) -> Loop:
+    return plan.loop("search", problem.minimum, plan.walk.doubling, plan.walk.finds == "gradient")
 
 
-def _maximum_gradient(problem: Problem, plan: Plan) -> Run:
-    walk, loop, blank = plan.walk, plan.loop("search", problem.minimum, True), worst(problem)
-    blocks = plan.grid(partial(TiledBlock, plan, per_window=_first_real_taps, of_cells=True))
-    windows = [along.axis for along in plan.axes]
+def _index_steps(problem: Problem) -> Shape:
+    return (0, 0, 0, *dense_steps(problem.shapes.x[3:], range(problem.rank)))
+
+
+def _with_indices(problem: Problem, plan: TilePlan) -> Run:
+    walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
+    blocks, order = plan.grid(partial(TiledBlock, plan)), walk.order(problem.rank)
+    cells, no_gradient = _index_steps(problem), np.empty(0, walk.dtype)
+
+    def run(operands: Operands[Any]) -> None:
+        x, y = Operand.of(operands.x, walk.source, walk), Operand.result(operands.y, problem, walk)
+        indices = Operand.of(operands.indices, INT64, walk)
+        # One table of offsets serves both results.
+        if walk.turned or not (y.flat and indices.flat and y.flat.steps == indices.flat.steps):
+            y, indices = y._replace(flat=None), indices._replace(flat=None)
+
+        def work(block: TiledBlock, scratch: Scratch) -> None:
+            best, flat = block.target(y, scratch, order=order)
+            found, numbers = block.target(indices, scratch, "winners", INT64, order)
+            source = block.source(x, blank, scratch)
+            block.run(loop, source, flat, scratch, blank, numbers.cells, no_gradient, cells=cells)
+            block.deliver(best, y, problem.dtype)
+            block.deliver(found, indices, INT64)
+
+        run_tiled(work, blocks, plan)
+
+    return run
+
+
+def _maximum_gradient(problem: Problem, plan: TilePlan) -> Run:
+    walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
+    blocks, no_indices = plan.grid(partial(TiledBlock, plan)), np.empty(0, INT64)
     gaps = any(
         a.span < a.stride or a.before < 0 or min(a.reach.stop, a.size) < size
-        for a, size in zip(windows, problem.shapes.x[3:], strict=True)
+        for (a, *_), size in zip(plan.axes, problem.shapes.x[3:], strict=True)
     )
 
     def run(operands: Operands[Any]) -> None:
-        values, y = (
-            Operand.of(operands.values, walk.source, walk),
-            Operand.of(operands.y, walk.dtype, walk),
-        )
-        x = Operand.result(operands.x, problem, walk)
+        values = Operand.of(operands.values, walk.source, walk)
+        x, y = Operand.result(operands.x, problem, walk), Operand.of(operands.y, walk.dtype, walk)
 
         def work(block: TiledBlock, scratch: Scratch) -> None:
-            sums, flat = block.target(x, scratch)
+            sums, (cells, steps) = block.target(x, scratch)
             if gaps:
                 sums.fill(0)
             if all(block.shape):
                 source, given = block.source(values, blank, scratch), block.given(y, scratch)
-                taps = scratch.array("taps", (SLOTS * plan.lanes,), walk.dtype)
-                block.run(
-                    loop, source, given, scratch, blank, taps, flat.cells, gradient=flat.steps
-                )
+                block.run(loop, source, given, scratch, blank, no_indices, cells, cells=steps)
             block.deliver(sums, x, problem.dtype)
 
         run_tiled(work, blocks, plan)
@@ -113,10 +103,35 @@ def _maximum_gradient(problem: Problem, plan: Plan) -> Run:
     return run
 
 
+def _wide_gradient(problem: Problem, plan: TilePlan) -> Run:
+    """Search first, and then scatter: tiles of `x` would search most windows several times."""
+    walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
+    cells, order, no_gradient = (
+        _index_steps(problem),
+        walk.order(problem.rank),
+        np.empty(0, walk.dtype),
+    )
+
+    def find(block: TiledBlock, values: Array, scratch: Scratch) -> Array:
+        _, best = block.room("sums", block.shape, scratch, order=order)
+        found, numbers = block.room("winners", block.shape, scratch, INT64, order)
+        source = block.source(Operand.of(values, walk.source, walk), blank, scratch)
+        block.run(loop, source, best, scratch, blank, numbers.cells, no_gradient, cells=cells)
+        return found
+
+    searcher = gradients.Searcher(
+        lambda block: partial(find, TiledBlock(plan, block)),
+        lambda extents: tuple(map(min, extents, plan.block)),
+        plan.scratch_bytes,
+        jit.loop("scatter", gradients.adding_in(problem), problem.sum_dtype, False),
+    )
+    return gradients.prepare(problem, plan.threads, searcher)
+
+
 class _Shares(TiledBlock):
     """A block of an average's gradient, which reads only the shares of the windows over it."""
 
-    def __init__(self, problem: Problem, plan: Plan, block: Block) -> None:
+    def __init__(self, problem: Problem, plan: TilePlan, block: Block) -> None:
         super().__init__(plan, block)
         windows = [held_cells(along.axis) for along in self.tiling.axes]
         pairs = zip(self.tiling.axes, windows, strict=True)
@@ -126,7 +141,7 @@ class _Shares(TiledBlock):
         self.ones = packed(self, np.ones((len(block[1]), 1, 1, problem.taps)))
 
 
-def _average_gradient(problem: Problem, plan: Plan) -> Run:
+def _average_gradient(problem: Problem, plan: TilePlan) -> Run:
     """The transposed convolution of the shares with ones."""
     walk, loop = plan.walk, convolving(problem, plan)
     blocks, no_bias = plan.grid(partial(_Shares, problem, plan)), np.empty(0, walk.dtype)
@@ -146,7 +161,9 @@ def _average_gradient(problem: Problem, plan: Plan) -> Run:
     return run
 
 
-def prepare(problem: Problem, plan: Plan) -> Run:
-    if problem.transposed:
-        return (_maximum_gradient if "max" in problem.kind else _average_gradient)(problem, plan)
-    return (_pooled if problem.dtypes.indices is None else _with_indices)(problem, plan)
+def prepare(problem: Problem, plan: TilePlan) -> Run:
+    if problem.kind == "avg_pool_grad":
+        return _average_gradient(problem, plan)
+    if problem.kind == "max_pool_grad":
+        return (_wide_gradient if plan.walk.doubling else _maximum_gradient)(problem, plan)
+    return (_with_indices if plan.walk.finds else _pooled)(problem, plan)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuconv._core.caches import cached, charge
-from gpuconv._core.partition import Block, covering, cut
+from gpuconv._core.partition import Block, covering, cut, dense_steps, lattice
 from gpuconv._core.problem import Shape
 
 from . import forms
-from .forms import Form, PerWindow, Recipe, Strides
-from .tables import Table, dense_steps, lattice
+from .forms import Divisors, Form, Recipe, Strides
+from .tables import Table
 from .walk import PhasedAxis, Walk
 
-# A schedule's entries for a tile: its first cell in each operand, the number of its first filter,
-# and the address of its `Recipe.directory`.
-X, Y, GRADIENT, FILTER, RECIPE = range(5)
+# A schedule's entries for a tile: its first cell by each of the `Strides`, the number of its first
+# filter, and the address of its `Recipe.directory`.
+X, Y, CELLS, FILTER, RECIPE = range(5)
 TILE = RECIPE + 1
 
 
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     axes: tuple[PhasedAxis, ...]
     cells: Block
     """Of `x`, if they are what is cut, for the gradient of a maximum. Otherwise empty."""
-    per_window: PerWindow | None
+    divisors: Divisors | None
 
 
 class Schedule(NamedTuple):
@@ -51,7 +51,8 @@ class _Cut(NamedTuple):
     """What its `Form` holds for this axis."""
     in_x: int
     in_y: int
-    in_gradient: int
+    in_cells: int
+    """For a search: in the gradient, or among the indices."""
 
 
 def _parts(whole: range, size: int) -> Iterator[range]:
@@ -59,12 +60,11 @@ def _parts(whole: range, size: int) -> Iterator[range]:
 
 
 def _window_cut(along: PhasedAxis, outputs: range, padded: bool) -> _Cut:
-    part, in_x = along.part(outputs), 0
+    part, first = along.part(outputs), 0
     if forms.is_inside(part.axis):  # Then it is the same anywhere.
-        in_x, part = part.axis.reach.start, part._replace(axis=part.axis.unfolded())
-    if padded:
-        in_x = outputs.start * part.axis.stride
-    return _Cut((part, range(0)), in_x, along.result(outputs).start, 0)
+        first, part = part.axis.reach.start, part._replace(axis=part.axis.unfolded())
+    in_x = outputs.start * part.axis.stride if padded else first
+    return _Cut((part, range(0)), in_x, along.result(outputs).start, first)
 
 
 def _cell_cuts(along: PhasedAxis, cells: range, size: int, padded: bool) -> Iterator[_Cut]:
@@ -110,8 +110,8 @@ def _schedule(tiling: Tiling, strides: Strides, x_cells: float) -> Schedule:
     tiles = np.zeros((len(form_numbers), TILE), np.int64)
     tiles[:, X] = offsets(lambda _, one: one.in_x, strides.x)
     tiles[:, Y] = offsets(lambda _, one: one.in_y, strides.y)
-    if strides.gradient:
-        tiles[:, GRADIENT] = offsets(lambda _, one: one.in_gradient, strides.gradient)
+    if strides.cells:
+        tiles[:, CELLS] = offsets(lambda _, one: one.in_cells, strides.cells)
     filters = offsets(lambda _, one: one.in_y, (0, walk.filters, 1, *[0] * len(tiling.axes)))
     tiles[:, FILTER] = filters // lanes if walk.across else filters
 
@@ -119,13 +119,13 @@ def _schedule(tiling: Tiling, strides: Strides, x_cells: float) -> Schedule:
     for number, kind in enumerate(product(*kinds)):
         form, staged = Form(kind[:3], *zip(*kind[3:], strict=True)), form_numbers == number
         if forms.readable_in_place(walk, form, strides):
-            recipes.append(forms.recipe(walk, lanes, form, strides, True, tiling.per_window))
+            recipes.append(forms.recipe(walk, lanes, form, strides, True, tiling.divisors))
             stops = tiles[:, X] + recipes[-1].reach
             in_place = staged & (stops <= x_cells)
             tiles[in_place, RECIPE] = recipes[-1].directory.ctypes.data
             reach, staged = stops.max(where=in_place, initial=reach), staged & ~in_place
         if staged.any():
-            recipes.append(forms.recipe(walk, lanes, form, strides, False, tiling.per_window))
+            recipes.append(forms.recipe(walk, lanes, form, strides, False, tiling.divisors))
             tiles[staged, RECIPE] = recipes[-1].directory.ctypes.data
     charge(tiles.nbytes)
     scratch_cells = max((recipe.scratch_cells for recipe in recipes), default=0)

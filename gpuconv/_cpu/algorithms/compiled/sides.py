@@ -7,14 +7,15 @@ from numba.extending import register_jitable
 
 from gpuconv._core.dtypes import Array
 
-from .schedules import FILTER, RECIPE, TILE
+from .forms import Pooling
+from .schedules import RECIPE, TILE
 from .staging import PIECE, Access
 from .tables import Table, Tables
-from .vectors import array_at, filled, move, prefetch, store, take, turn
+from .vectors import array_at, cell_at, filled, move, prefetch, store, take, turn
 
 inlined: Callable[[Callable[..., Any]], Any] = register_jitable(forceinline=True)
 
-_BY_SLOT, _ACCESS = len(Tables._fields), len(Access._fields)
+_TABLES, _POOLING, _ACCESS = (len(kind._fields) for kind in (Tables, Pooling, Access))
 
 
 class Side(NamedTuple):
@@ -35,7 +36,7 @@ class Side(NamedTuple):
 @inlined
 def _held(tiles: Table, tile: int, number: int, like: Array) -> Any:
     """One of a tile's `Recipe.held`."""
-    directory = array_at(take(tiles, tile + RECIPE, 1)[0], 2 * number + 2, tiles)
+    directory = array_at(cell_at(tiles, tile + RECIPE), 2 * number + 2, tiles)
     address, length = take(directory, 2 * number, 2)
     return array_at(address, length, like)
 
@@ -50,13 +51,11 @@ def tables_of(tiles: Table, tile: int) -> Tables:
 
 
 @inlined
-def by_slot_of(tiles: Table, tile: int, like: Array) -> Any:
-    return _held(tiles, tile, _BY_SLOT, like)
+def pooling_of(tiles: Table, tile: int, like: Array) -> Pooling:
+    def held(number: int, like: Array) -> Any:
+        return _held(tiles, tile, _TABLES + number, like)
 
-
-@inlined
-def first_filter(tiles: Table, tile: int) -> Any:
-    return take(tiles, tile + FILTER, 1)[0]
+    return Pooling(held(0, like), held(1, tiles), held(2, tiles))
 
 
 @inlined
@@ -64,7 +63,7 @@ def side_of(
     tiles: Table, tile: int, which: int, array: Array, in_place: Array, scratch: Array, steps: int
 ) -> Side:
     """`in_place` is `array` in the dtype of the sums. The arithmetic takes so many `steps`."""
-    first = _BY_SLOT + 1 + which * _ACCESS
+    first = _TABLES + _POOLING + which * _ACCESS
     start, stop, blanks, run_pitch, plane_pitch = take(_held(tiles, tile, first, tiles), 0, 5)
     origin, later = tiles[tile + which], min(tile + TILE, len(tiles) - TILE)
     lines = _held(tiles, later, first + 2, tiles)
@@ -89,7 +88,7 @@ def fetch_ahead(side: Side, step: int) -> None:
     """Ask for a share of the next tile, so that memory and arithmetic overlap."""
     first = step * side.lines_a_step
     for line in range(first, min(first + side.lines_a_step, len(side.next_lines))):
-        prefetch(side.array, side.next_origin + take(side.next_lines, line, 1)[0])
+        prefetch(side.array, side.next_origin + cell_at(side.next_lines, line))
 
 
 @inlined

@@ -8,9 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, sources
+from gpuconv._core.partition import lattice
 from gpuconv._core.problem import Problem, Shape
 
-from .tables import Table, lattice
+from .tables import Table
 from .walk import Walk
 
 _LINE_BYTES = 64
@@ -149,12 +150,12 @@ def access(
     walk: Walk,
     lanes: int,
     maps: Sequence[Map],
+    shape: Shape,
     steps: tuple[Shape, Shape],
     room: range,
-    blanks: bool,
     itemsize: int,
 ) -> Access:
-    """`steps` are the strides of the array and of the tile, and `itemsize` is the array's."""
+    """For a tile of some `shape`. `steps` are the strides of the array, then its own."""
     pieces = lines = np.empty(0, np.int64)
     if all(len(cells) for cells, _ in maps):
         lines = _lines(maps, steps[0], _LINE_BYTES // itemsize)
@@ -162,5 +163,6 @@ def access(
             pieces = _turned_pieces(maps, lanes, steps)
         elif room:
             pieces = _plain_pieces(maps, walk.order(len(maps) - 3), steps)
+    blanks = any(len(cells) < size for (cells, _), size in zip(maps, shape, strict=True))
     facts = room.start, room.stop, blanks, steps[0][-1], steps[1][2]
     return Access(np.array(facts, np.int64), pieces, lines)

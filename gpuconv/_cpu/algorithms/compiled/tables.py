@@ -1,7 +1,6 @@
 """A tile's geometry as tables of offsets, which are all that the loops know of it."""
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from gpuconv._core.dtypes import Array
 from gpuconv._core.geometry import ceil_div, round_up
+from gpuconv._core.partition import dense_steps, lattice
 from gpuconv._core.problem import Shape
 
 from .walk import BANK, SLOTS, PhasedAxis, Walk
@@ -44,24 +44,13 @@ class Tables(NamedTuple):
     """
 
 
-def lattice(along: Iterable[Sequence[int] | Array], steps: Iterable[int]) -> Table:
-    """The offset of every combination of these indices, in row-major order."""
-    scaled = (np.asarray(some, np.int64) * step for some, step in zip(along, steps, strict=True))
-    return reduce(np.add.outer, scaled).ravel()
-
-
-def dense_steps(shape: Shape, order: Sequence[int]) -> Shape:
-    """The strides, in cells, of an array whose axes lie in `order`."""
-    return tuple(prod(shape[n] for n in order[order.index(a) + 1 :]) for a in range(len(shape)))
-
-
 class _Member(NamedTuple):
     filter: int
     row: int
     phases: Shape
 
 
-class Layout:
+class Banks:
     """The slots and the members of a tile. Its *places* are samples, then spatial axes.
 
     Along the lane axis a place counts cells of the joined row, and no axis follows.
@@ -99,7 +88,7 @@ class Layout:
         chosen = [a.phases[phase] for a, phase in zip(self._axes, member.phases, strict=True)]
         positions, taps = zip(*chosen, strict=True)
         offsets = lattice((channels, *positions), x[2:])
-        offsets += member.row * (self._row * self._strides) @ self._per_place(x)
+        offsets += member.row * int((self._row * self._strides) @ self._per_place(x))
         shape = (member.filter + 1, walk.channels, *(along.taps for along in self._axes))
         numbers = lattice(([member.filter], channels, *taps), dense_steps(shape, range(len(shape))))
         return offsets, numbers
@@ -130,7 +119,7 @@ class Layout:
         filters = np.zeros(banks, np.int64)
         for number, (filters[number], row, phases) in enumerate(members):
             shifts[number] = row * self._row * self._upsampling
-            shifts[number, 1:] += self._pace[1:] * phases[: len(self._walked)]
+            shifts[number] += self._pace * np.array([0, *phases[: len(self._walked)]])
         room = self._limits - shifts[:, None] - cells
         counts = np.where(self._on_lanes, room, self._lanes * room).min(axis=2).clip(0, self._lanes)
         counts[len(members) :] = counts[:, self._real_slots :] = 0
@@ -161,6 +150,5 @@ class Layout:
 
 def reach(tables: Tables, load: int) -> int:
     """How many cells of `x` the loops may touch, from the tile's first, with loads so long."""
-    return (
-        int(tables.plane_x.max() + tables.slot_x.max() + tables.terms[::TERM].max(initial=0)) + load
-    )
+    last_term = tables.terms[::TERM].max(initial=0)
+    return int(tables.plane_x.max() + tables.slot_x.max() + last_term) + load

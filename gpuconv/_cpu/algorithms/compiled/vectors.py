@@ -164,18 +164,21 @@ def take_every(_: Any, table: Any, start: Any, count: Any, step: Any) -> Any:
     return result(table, types.int64, count, step), generate
 
 
+def _array(context: Any, builder: Any, kind: Any, address: Any, length: Any) -> Any:
+    array, cell = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+    data, size = builder.inttoptr(address, cell.as_pointer()), _INT64(context.get_abi_sizeof(cell))
+    context.populate_array(
+        array, data=data, shape=[length], strides=[size], itemsize=size, meminfo=None
+    )
+    return array._getvalue()
+
+
 @_primitive
 def array_at(_: Any, address: Any, length: Any, like: Any) -> Any:
     """A flat array of the same type as `like`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        array, cell = context.make_array(like)(context, builder), context.get_data_type(like.dtype)
-        itemsize = _INT64(context.get_abi_sizeof(cell))
-        data = builder.inttoptr(values[0], cell.as_pointer())
-        context.populate_array(
-            array, data=data, shape=[values[1]], strides=[itemsize], itemsize=itemsize, meminfo=None
-        )
-        return array._getvalue()
+        return _array(context, builder, like, *values[:2])
 
     return like(types.int64, types.int64, like), generate
 
@@ -288,14 +291,36 @@ def prefetch(_: Any, cells: Any, start: Any) -> Any:
 
 
 @_primitive
-def add_to(_: Any, cells: Any, index: Any, term: Any) -> Any:
-    """``cells[index] += term``."""
+def cell_at(_: Any, cells: Any, index: Any) -> Any:
+    """``cells[index]``, with no test for a negative index."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        cell = _address(context, builder, cells, values[0], values[1], _INT64(1))
-        builder.store(builder.fadd(builder.load(cell), values[2]), cell)
+        return builder.load(_address(context, builder, cells, values[0], values[1], _INT64(1)))
 
-    return types.none(cells, types.int64, term), generate
+    return cells.dtype(cells, types.int64), generate
+
+
+@_primitive
+def put(_: Any, cells: Any, index: Any, value: Any) -> Any:
+    """``cells[index] = value``."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        builder.store(values[2], _address(context, builder, cells, values[0], values[1], _INT64(1)))
+
+    return types.none(cells, types.int64, cells.dtype), generate
+
+
+@_primitive
+def as_integers(_: Any, vector: Any) -> Any:
+    """An array on the stack with the lanes, which must be whole numbers."""
+    result, count = types.Array(types.int32, 1, "C"), vector.lanes * vector.slots
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        numbers = builder.fptosi(values[0], ir.VectorType(_INT32, count))
+        builder.store(numbers, room := cgutils.alloca_once(builder, numbers.type))
+        return _array(context, builder, result, builder.ptrtoint(room, _INT64), _INT64(count))
+
+    return result(vector), generate
 
 
 @_primitive

@@ -5,10 +5,14 @@ channels that are adjacent in memory. A *bank* is up to four *members* that shar
 filters of a group, the phases of an input gradient, or neighbouring rows, whose windows overlap.
 """
 
+from collections.abc import Iterable
 from math import prod
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
-from gpuconv._core.dtypes import DType, is_half
+import numpy as np
+
+from gpuconv._core.algorithm import require
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType, is_half
 from gpuconv._core.geometry import Axis, ceil_div
 from gpuconv._core.problem import Problem, Shape
 from gpuconv._cpu.algorithms.pooling.windows import real_axes
@@ -18,6 +22,9 @@ SLOTS = 4
 """Tables hold a multiple of this many, which is the most that a loop sums at once."""
 _LEAST_ACROSS = 8
 _SHORT_ROW = 64
+_MAX_PHASES = 64
+_STEP_IN_TAPS = 4
+"""What a step of doubling costs for each cell (measured on Zen 5)."""
 
 
 class PhasedAxis(NamedTuple):
@@ -62,6 +69,7 @@ class PhasedAxis(NamedTuple):
 
 def phased_axes(problem: Problem) -> tuple[PhasedAxis, ...]:
     if problem.kind in ("grad_input", "avg_pool_grad"):
+        require(prod(axis.stride for axis in problem.axes) <= _MAX_PHASES)
         return tuple(map(PhasedAxis.transposed, problem.axes))
     # An average's divisor counts taps that `real_axes` leaves out.
     axes = real_axes(problem) if "max" in problem.kind else problem.axes
@@ -90,6 +98,10 @@ class Walk(NamedTuple):
     row_axis: int
     rows: int
     """Members of a bank that differ only in their place along `row_axis`."""
+    finds: Literal["indices", "gradient"] | None
+    """What the winners of max pooling are searched for."""
+    doubling: bool
+    """Whether that search widens all windows step by step, rather than trying every tap."""
 
     @classmethod
     def of(cls, problem: Problem, axes: tuple[PhasedAxis, ...]) -> Self:
@@ -112,8 +124,12 @@ class Walk(NamedTuple):
         row_axis = max(tall, key=overlaps.__getitem__, default=min(lane_axis, len(axes) - 1))
         members = filters * prod(len(along.phases) for along in axes)
         rows = 1 if problem.kind in ("max_pool", "max_pool_grad", "avg_pool") else BANK // members
-        layout = across, turned, lane_axis, step, woven, row_axis, max(1, rows)
-        return cls(problem.sum_dtype, _source_dtype(problem), channels, filters, *layout)
+        finds, doubling = _search(problem, axes)
+        dtype, source = _dtypes(problem, finds)
+        slots = across, turned, lane_axis, step, woven
+        return cls(
+            dtype, source, channels, filters, *slots, row_axis, max(1, rows), finds, doubling
+        )
 
     def order(self, rank: int) -> Shape:
         """Of a tile's axes ``(N, G, C, *spatial)`` in memory."""
@@ -124,15 +140,34 @@ class Walk(NamedTuple):
         return (0, *range(3, 3 + rank), 1, 2) if self.turned else self.order(rank)
 
 
-def _source_dtype(problem: Problem) -> DType:
-    if problem.kind == "avg_pool_grad":
-        return problem.sum_dtype
-    dtypes = problem.dtypes
-    dtype: DType = {"grad_input": dtypes.y, "max_pool_grad": dtypes.values}.get(
-        problem.kind, dtypes.x
-    )
-    converted = dtype.kind in "iuf" and not is_half(dtype)
-    return dtype if converted else problem.sum_dtype
+def doubling_steps(axes: Iterable[Axis]) -> int:
+    return sum((axis.taps - 1).bit_length() for axis in axes)
+
+
+def _search(
+    problem: Problem, axes: tuple[PhasedAxis, ...]
+) -> tuple[Literal["indices", "gradient"] | None, bool]:
+    if problem.kind != "max_pool_grad" and problem.dtypes.indices is None:
+        return None, False
+    windows = [along.axis for along in axes]
+    by_tap = prod(axis.taps / min(axis.stride, axis.span) for axis in windows)
+    doubling = _STEP_IN_TAPS * max(1, doubling_steps(windows)) < by_tap
+    return "gradient" if problem.transposed and not doubling else "indices", doubling
+
+
+def _dtypes(problem: Problem, finds: str | None) -> tuple[DType, DType]:
+    """`Walk.dtype` and `Walk.source`."""
+    dtype, given = problem.sum_dtype, problem.dtypes
+    sources = {"grad_input": given.y, "max_pool_grad": given.values, "avg_pool_grad": dtype}
+    source = sources.get(problem.kind, given.x)
+    if "max" in problem.kind:  # Cells are compared as floats that hold them exactly.
+        require(source.kind == "f" or is_half(source) or source.itemsize <= 4)
+        compared = FLOAT32 if is_half(source) else np.promote_types(source, FLOAT32)
+        dtype = dtype if finds == "gradient" else compared
+        require(compared.itemsize <= dtype.itemsize)
+    require(dtype in (FLOAT32, FLOAT64))
+    require(problem.kind == "max_pool" or problem.sum_dtype.kind == "f")
+    return dtype, source if source.kind in "iuf" and not is_half(source) else dtype
 
 
 def _lane_axis(axes: tuple[PhasedAxis, ...], joining: bool) -> int:

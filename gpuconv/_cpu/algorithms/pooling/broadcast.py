@@ -27,7 +27,7 @@ def _tiles(axis: Axis) -> bool:
 
 
 def _work(problem: Problem) -> float:
-    return costs.memory(3 * problem.nbytes) + prod(problem.shapes.y) * 1e-9
+    return costs.memory(3 * problem.nbytes) + prod(problem.shapes.y) * 0.5e-9
 
 
 def seconds(problem: Problem) -> float | None:

@@ -21,7 +21,6 @@ from gpuconv._cpu.sums import accurate_sum, adding_dtype, start_sums
 from . import gradients
 from .windows import (
     SCRATCH_BYTES,
-    Search,
     Winners,
     Work,
     compared_dtype,
@@ -126,12 +125,12 @@ class _Windows:
         return best.reshape(self._shape), tap.reshape(self._shape)
 
 
-def _search(problem: Problem, block: Block) -> Search:
-    return _Windows(problem, block).search
+def _winners(problem: Problem, block: Block) -> Winners:
+    return Winners(problem, block, _Windows(problem, block).search)
 
 
 def _extremes(problem: Problem, block: Block) -> Work:
-    return partial(Winners(problem, block, _search(problem, block)).write, problem.dtype)
+    return partial(_winners(problem, block).write, problem.dtype)
 
 
 def _averages(problem: Problem, block: Block) -> Work:
@@ -148,7 +147,11 @@ def _averages(problem: Problem, block: Block) -> Work:
 def prepare(problem: Problem) -> Run:
     extents, threads = problem.shapes.y, worthwhile(_work(problem))
     if problem.transposed:
-        searcher = gradients.Searcher(_search, _block_shape, SCRATCH_BYTES)
+        searcher = gradients.Searcher(
+            lambda block: _winners(problem, block).indices,
+            partial(_block_shape, problem),
+            SCRATCH_BYTES,
+        )
         return gradients.prepare(problem, threads, searcher)
     plan = _extremes if problem.kind == "max_pool" else _averages
     shape = shared_evenly(extents, _block_shape(problem, extents), threads, range(len(extents)))

@@ -31,7 +31,6 @@ from gpuconv._cpu.sums import accurate_sum
 from . import gradients, sliding
 from .windows import (
     SCRATCH_BYTES,
-    Search,
     Winners,
     Work,
     compared_dtype,
@@ -42,8 +41,9 @@ from .windows import (
 )
 
 _BLOCK_BYTES = 3 << 20
-_SEARCH_BYTES = 2 << 20
-"""A search makes more passes over more buffers, so it gains more from the cache."""
+
+_SEARCH_BYTES = 4 << 20
+"""A search makes more calls for each block, and threads take turns for them."""
 _MAX_WINDOW = 1 << 18
 _SMALL_PLANE = 64
 _BOOL = np.dtype(bool)
@@ -125,12 +125,12 @@ def _windows(problem: Problem, block: Block) -> _Planes:
     return _Planes(problem, block[:3], [axis.part(some) for axis, some in pairs])
 
 
-def _search(problem: Problem, block: Block) -> Search:
-    return _windows(problem, block).search
+def _winners(problem: Problem, block: Block) -> Winners:
+    return Winners(problem, block, _windows(problem, block).search)
 
 
-def _winners(problem: Problem, block: Block) -> Work:
-    return partial(Winners(problem, block, _search(problem, block)).write, problem.dtype)
+def _with_indices(problem: Problem, block: Block) -> Work:
+    return partial(_winners(problem, block).write, problem.dtype)
 
 
 def _extremes(problem: Problem, block: Block) -> Work:
@@ -275,11 +275,15 @@ def _block_shape(problem: Problem, extents: Shape) -> Shape:
 def prepare(problem: Problem) -> Run:
     extents, threads = getattr(problem.shapes, problem.result), worthwhile(_work(problem))
     if problem.kind == "max_pool_grad":
-        searcher = gradients.Searcher(_search, _block_shape, 2 * SCRATCH_BYTES)
+        searcher = gradients.Searcher(
+            lambda block: _winners(problem, block).indices,
+            partial(_block_shape, problem),
+            2 * SCRATCH_BYTES,
+        )
         return gradients.prepare(problem, threads, searcher)
     plan = {"max_pool": _extremes, "avg_pool": _averages, "avg_pool_grad": _shares}[problem.kind]
     if _searches(problem):
-        plan = _winners
+        plan = _with_indices
     elif plan is _averages and problem.windows == 1 and not problem.maps_padding:
         plan = _plane_averages
     shape = shared_evenly(extents, _block_shape(problem, extents), threads, _cuts(problem))

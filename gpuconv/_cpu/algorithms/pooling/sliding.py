@@ -25,7 +25,7 @@ def _other(buffers: list[Array], *used: Array) -> Array:
     return next(buffer for buffer in buffers if all(buffer is not cells for cells in used))
 
 
-def _widenings(taps: int) -> Iterator[tuple[int, int]]:
+def widenings(taps: int) -> Iterator[tuple[int, int]]:
     """Each step's shift, and the width that it reaches. The halves of the last may overlap."""
     width = 1
     while width < taps:
@@ -36,7 +36,7 @@ def _widenings(taps: int) -> Iterator[tuple[int, int]]:
 def _extremes(
     combine: np.ufunc, cells: Array, size: int, taps: int, gap: int, buffers: list[Array]
 ) -> Array:
-    for shift, width in _widenings(taps):
+    for shift, width in widenings(taps):
         target, count = _other(buffers, cells), size - (width - 1) * gap
         combine(cells[:count], cells[shift * gap :][:count], out=target[:count])
         cells = target
@@ -112,7 +112,8 @@ class Contest:
         minimum: bool,
     ) -> None:
         self.cells, self.taps = cells, tap_buffers[0]
-        self.taps.fill(0)
+        self._started = False
+        """Until then, every number is 0 and `taps` is not written."""
         self._buffers, self._tap_buffers, self._flags = buffers, tap_buffers, flags
         self._combine = np.minimum if minimum else np.maximum
         self._beats = np.less if minimum else np.greater
@@ -122,10 +123,12 @@ class Contest:
     def pool(self, shape: Shape, axis: Axis) -> int:
         """Returns the new length."""
         size, gap = prod(shape), axis.dilation * shape[2]
-        for shift, width in _widenings(axis.taps):
+        for shift, width in widenings(axis.taps):
             self._widen(size - (width - 1) * gap, shift * gap, shift * self._taps_so_far)
         self._taps_so_far *= axis.taps
         self.cells, length = _pick(self.cells, shape, axis, self._buffers)
+        if not self._started:
+            self.taps.fill(0)
         self.taps, _ = _pick(self.taps, shape, axis, self._tap_buffers)
         return length
 
@@ -136,7 +139,11 @@ class Contest:
             wins |= np.isnan(later) > np.isnan(earlier)
         cells, taps = _other(self._buffers, self.cells), _other(self._tap_buffers, self.taps)
         self._combine(earlier, later, out=cells[:count])
-        numbers = np.add(self.taps[distance:][:count], taps_apart, out=taps[:count])
-        numbers *= wins.view(np.uint8)
-        np.maximum(numbers, self.taps[:count], out=numbers)
-        self.cells, self.taps = cells, taps
+        numbers = taps[:count]
+        if self._started:
+            np.add(self.taps[distance:][:count], taps_apart, out=numbers)
+            numbers *= wins.view(np.uint8)
+            np.maximum(numbers, self.taps[:count], out=numbers)
+        else:  # One tap apart.
+            numbers[...] = wins.view(np.uint8)
+        self.cells, self.taps, self._started = cells, taps, True

@@ -9,10 +9,11 @@ import numpy as np
 
 from gpuconv._core.caches import charge
 from gpuconv._core.dtypes import INT64, Array, DType, is_whole, sum_dtype
-from gpuconv._core.geometry import Axis, sources
-from gpuconv._core.partition import Block, covering, inside, slices, some_taps
+from gpuconv._core.geometry import Axis, ceil_div, sources
+from gpuconv._core.partition import Block, covering, dense_steps, inside, lattice, slices, some_taps
 from gpuconv._core.problem import Operands, Problem, Run, Shape
 from gpuconv._cpu.results import write
+from gpuconv._cpu.runtime.copies import copy
 from gpuconv._cpu.runtime.scratch import Scratch
 from gpuconv._cpu.runtime.threads import Grid, run_blocks
 
@@ -84,9 +85,16 @@ def divisors(problem: Problem, outputs: Sequence[range]) -> Callable[[], Array]:
     return lambda: table
 
 
-def _flat(positions: Sequence[Array], sizes: Shape) -> Array:
-    """The row-major index of every combination of these positions."""
-    return reduce(np.add.outer, (at * prod(sizes[n:]) for n, at in enumerate(positions, 1)))
+def _order_of(array: Array) -> Shape:
+    return tuple(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+
+
+def _dense(array: Array) -> Array:
+    """Ufuncs are slow to start on each short row of a view."""
+    if array.transpose(_order_of(array)).flags.c_contiguous:
+        return array
+    copy(dense := np.empty_like(array), array)
+    return dense
 
 
 class Winners:
@@ -97,37 +105,49 @@ class Winners:
         self._axes = [a.part(some) for a, some in zip(real_axes(problem), block[3:], strict=True)]
         self._sizes, self._worst = problem.shapes.x[3:], worst(problem)
         self._mapped = any(axis.with_mode(axis.mode).mode != "zeros" for axis in self._axes)
+        self._borders: list[Any] = [
+            (..., slice(ceil_div(axis.before, axis.stride)), *[slice(None)] * later)
+            for later, axis in enumerate(reversed(self._axes))
+            if axis.before > 0
+        ]
 
     def find(self, x: Array, scratch: Scratch, bits: bool) -> tuple[Array, Array]:
         values, number = self._search(x[self.index[:2]], scratch, bits)
-        taps = []
-        for axis in self._axes[:0:-1]:
-            earlier = number // axis.taps
-            taps.append(number - earlier * axis.taps)
-            number = earlier
-        taps = [number, *taps[::-1]]
-        starts = [np.arange(axis.out) * axis.stride - axis.before for axis in self._axes]
         # Empty padding can come first only where every cell ties with it. Then the first real
         # one wins.
-        padded = any(axis.before > 0 for axis in self._axes)
-        if self._mapped or (padded and (values == self._worst).any()):
-            return values, self._by_position(np.ix_(*starts), taps)
-        return values, self._by_offset(starts, taps)
+        if self._mapped or any((values[border] == self._worst).any() for border in self._borders):
+            return values, self._by_position(number)
+        return values, self._by_offset(_dense(number), scratch)
 
-    def _by_offset(self, starts: list[Array], taps: list[Array]) -> Array:
+    def indices(self, x: Array, scratch: Scratch) -> Array:
+        return self.find(x, scratch, bits=False)[1]
+
+    def _by_offset(self, number: Array, scratch: Scratch) -> Array:
         """For winners on real cells: narrow arithmetic, and one pass in int64."""
-        steps = [a.dilation * prod(self._sizes[n:]) for n, a in enumerate(self._axes, 1)]
-        farthest = sum(step * axis.taps for step, axis in zip(steps, self._axes, strict=True))
-        narrow = np.int32 if farthest < 2**31 else np.int64
-        offsets = np.multiply(taps[0], steps[0], dtype=narrow)
-        for tap, step in zip(taps[1:], steps[1:], strict=True):
-            offsets += tap if step == 1 else np.multiply(tap, step, dtype=narrow)
-        return np.asarray(offsets + _flat(starts, self._sizes))
+        axes, cells = self._axes, dense_steps(self._sizes, range(len(self._sizes)))
+        steps = [axis.dilation * step for axis, step in zip(axes, cells, strict=True)]
+        farthest = sum(step * axis.taps for step, axis in zip(steps, axes, strict=True))
+        narrow = np.min_scalar_type(-1 - max(farthest, prod(axis.taps for axis in axes)))
+        # Each whole row of taps adds what the step to the next row lacks, and so on outwards. The
+        # parts may wrap around, but their sum fits.
+        number = number.astype(narrow)
+        offsets = number * steps[-1]
+        for outer in reversed(range(len(axes) - 1)):
+            taps = axes[outer + 1].taps
+            number //= taps
+            offsets += number * (steps[outer] - taps * steps[outer + 1])
+        starts = lattice([axis.positions(0) for axis in axes], cells).reshape(number.shape[3:])
+        flat = scratch.array("winners", number.shape, INT64, _order_of(number))
+        flat[...] = offsets
+        flat += starts
+        return flat
 
-    def _by_position(self, starts: Sequence[Array], taps: list[Array]) -> Array:
-        flat = np.zeros_like(taps[0], INT64)
+    def _by_position(self, number: Array) -> Array:
+        taps = np.unravel_index(number.ravel(), [axis.taps for axis in self._axes])
+        starts = np.ix_(*(axis.positions(0) for axis in self._axes))
+        flat = np.zeros(number.shape, INT64)
         for axis, size, start, tap in zip(self._axes, self._sizes, starts, taps, strict=True):
-            at = start + tap.astype(INT64) * axis.dilation
+            at = start + tap.reshape(number.shape) * axis.dilation
             flat *= size
             if axis.mode == "zeros":
                 flat += np.maximum(at, at % axis.dilation)
