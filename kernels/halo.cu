@@ -5,75 +5,13 @@
 // A block owns ROWS x COLUMNS sums of one bundle of groups, over one split of the channels. It
 // stages the box's halo a slab of channels at a time, and each tap reads that at its own offset.
 // Meanwhile the weights, packed by halo_weights.cu, stream through a ring of STAGES stages. The
-// sums leave through shared memory in the caller's layout, with the bias.
+// sums leave in the caller's layout, with the bias.
 //
 // A transposed convolution comes as a stride-1 one with a column for each filter and each remainder
 // of the strides, so that a block writes whole runs of the result.
-#include "halo_cores.cuh"
+#include "halo_results.cuh"
 
 constexpr int AHEAD = STAGES - 1;  // stages being copied at any time
-
-// The block's results. The pitches stagger the banks.
-struct Results {
-  static constexpr bool BY_ROWS = INTERLEAVE == 0;
-  static constexpr int PITCH = BY_ROWS ? COLUMNS | 8 : ROWS + 16 / sizeof(Result);
-  alignas(16) Result cells[(BY_ROWS ? ROWS : COLUMNS) * PITCH];
-
-  __device__ void put(Sums& sums, const Tables& tables, const Epilogue& epilogue) {
-#pragma unroll
-    for (int c = 0; c < Sums::OWN_COLUMNS; c += 2) {
-      const int column = sums.column(c);
-      const auto biases = load_cells<2>(tables.biases + column);
-#pragma unroll
-      for (int r = 0; r < Sums::OWN_ROWS; ++r) {
-        const auto value = [&](int i) { return epilogue(sums(r, c + i), biases[i]); };
-        if constexpr (BY_ROWS) {
-          store_cells<2>(cells + sums.row(r) * PITCH + column, value);
-        } else {
-          cells[column * PITCH + sums.row(r)] = value(0);
-          cells[(column + 1) * PITCH + sums.row(r)] = value(1);
-        }
-      }
-    }
-  }
-
-  template <int WIDTH>
-  __device__ static void store(Result* result, Place row, Place column, const Result* from) {
-    const auto vector = load_cells<WIDTH>(from);
-    Result* to = result + settled(row.offset + column.offset);
-    if (!(row.edges & column.edges)) store_vector(to, vector);
-  }
-
-  // Where neighbouring columns are adjacent in the result, WIDTH at a time.
-  template <int WIDTH>
-  __device__ void store_rows(Result* result, const Tables& tables) const {
-#pragma unroll 4
-    for (unsigned n = threadIdx.x * WIDTH; n < ROWS * COLUMNS; n += THREADS * WIDTH) {
-      const int row = n / COLUMNS, column = n % COLUMNS;
-      store<WIDTH>(result, tables.rows[row], tables.columns[column], cells + row * PITCH + column);
-    }
-  }
-
-  // Where neighbouring rows are, each with INTERLEAVE columns.
-  __device__ void store_columns(Result* result, const Tables& tables) const {
-    constexpr int GROUP = larger(1, INTERLEAVE), RUN = ROWS * GROUP;
-    constexpr int OWN = THREADS % GROUP == 0 && RUN % (2 * THREADS) == 0 ? 2 : 1;
-#pragma unroll 1
-    for (unsigned n = threadIdx.x; n < RUN; n += OWN * THREADS) {
-      const int top = n / GROUP, left = n % GROUP;
-      Place rows[OWN];
-#pragma unroll
-      for (int i = 0; i < OWN; ++i) rows[i] = tables.rows[top + i * THREADS / GROUP];
-#pragma unroll 8
-      for (int step = 0; step < COLUMNS; step += GROUP) {
-        const Place column = tables.columns[left + step];
-        const Result* from = cells + (left + step) * PITCH + top;
-#pragma unroll
-        for (int i = 0; i < OWN; ++i) store<1>(result, rows[i], column, from + i * THREADS / GROUP);
-      }
-    }
-  }
-};
 
 struct Shared {
   Tables tables;
@@ -92,43 +30,49 @@ template <bool RARE, class Multiply>
 __device__ void sweep(Shared& shared, const Block& block, const Source* source,
                       const Words* weights, Multiply multiply) {
   const Params& p = block.p;
-  const Loader loader{p, shared.tables, source};
+  Loader loader(block, shared.tables, source);
   auto& [halo, stages] = shared.factors;
 
   const Index panel = block.bundle * p.column_blocks.value + block.column_block;
-  const Words* next =
-      weights + (panel * p.slabs + block.first_slab()) * ROUNDS * Stage::VECTORS + threadIdx.x;
-  int left = (block.stop_slab() - block.first_slab()) * ROUNDS;
-  const auto fill = [&](Stage& stage) {
-    if (left > 0) {
+  const Index first_stage = (panel * p.slabs + block.first_slab()) * ROUNDS;
+  const Index stop_stage = (panel * p.slabs + block.stop_slab()) * ROUNDS;
+  const auto fill = [&](Index n) {
+    const Words* from = weights + n * Stage::VECTORS + threadIdx.x;
+    Words* to = stages[unsigned(n) % STAGES].vectors + threadIdx.x;
 #pragma unroll
-      for (int first = 0; first < Stage::VECTORS; first += THREADS) {
-        if (first + THREADS > Stage::VECTORS && first + threadIdx.x >= Stage::VECTORS) break;
-        stage_cells<4>((stage.vectors + threadIdx.x)[first].cells, next[first].cells, true);
-      }
+    for (int first = 0; first < Stage::VECTORS; first += THREADS) {
+      const bool inside = first + THREADS <= Stage::VECTORS || first + threadIdx.x < Stage::VECTORS;
+      if (inside && n < stop_stage) stage_cells<4>(to[first].cells, from[first].cells, true);
     }
     commit_stage();
-    next += Stage::VECTORS;
-    --left;
   };
 
 #pragma unroll
-  for (int i = 0; i < AHEAD; ++i) fill(stages[i]);
-  int reading = 0, writing = AHEAD;
+  for (int i = 0; i < AHEAD; ++i) fill(first_stage + i);
+  Index stage = first_stage;
+  const auto run_round = [&](int round, auto meanwhile) {
+    await_stages<AHEAD - 1>();
+    publish_tiles();
+    __syncthreads();  // This stage has landed, and nothing reads the one that is written next.
+    fill(stage + AHEAD);
+    meanwhile();
+    const int* strips = shared.tables.strip_positions + round * STAGE_STRIPS;
+    multiply(Factors{halo, stages[unsigned(stage++) % STAGES], strips});
+  };
+
+  constexpr bool PREFETCHES = PREFETCH && !RARE;
+  if constexpr (PREFETCHES) loader.prefetch(block.first_slab());
 #pragma unroll 1
   for (Index slab = block.first_slab(); slab < block.stop_slab(); ++slab) {
-    loader.template stage<RARE>(halo, slab);
-#pragma unroll 1
-    for (int round = 0; round < ROUNDS; ++round) {
-      await_stages<AHEAD - 1>();
-      publish_tiles();
-      __syncthreads();  // This stage has landed, and nothing reads the one that is written next.
-      fill(stages[writing]);
-      multiply(
-          Factors{halo, stages[reading], shared.tables.chunk_positions + round * Stage::CHUNKS});
-      writing = reading;
-      reading = reading + 1 == STAGES ? 0 : reading + 1;
+    if constexpr (RARE) {
+      loader.stage_slowly<TRANSPOSED>(halo, slab);
+    } else {
+      loader.stage(halo, slab);
     }
+    // Within a round, the loads are issued between the products.
+    if constexpr (PREFETCHES) run_round(0, [&] { loader.prefetch(slab + 1); });
+#pragma unroll 1
+    for (int round = PREFETCHES; round < ROUNDS; ++round) run_round(round, [] {});
     __syncthreads();  // Nothing reads the halo any more.
   }
 }
@@ -145,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncthreads();
 
   Sums sums = Multiplier::own_sums();
-  const Multiplier core(tables, shared.factors.halo, sums);
+  const Multiplier core(p, tables, shared.factors.halo, sums);
   sweep<false>(shared, block, source, weights,
                [&](const Factors& from) { core.multiply(sums, from); });
 
@@ -154,22 +98,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (block_has_nan(sums)) {
       Repair repair(sums);
       sweep<true>(shared, block, source, weights,
-                  [&](const Factors& from) { multiply_exactly(repair, tables, from); });
+                  [&](const Factors& from) { multiply_exactly(repair, p, tables, from); });
     }
   }
 
   Results& results = shared.results;
   if (p.epilogue.relu) {
-    results.put(sums, tables, p.epilogue);
+    results.put(sums, p.epilogue, tables, result);
   } else {
-    results.put(sums, tables, Epilogue{});  // Half the instructions.
+    results.put(sums, Epilogue{}, tables, result);  // Half the instructions.
   }
-  __syncthreads();
-  if constexpr (!Results::BY_ROWS) {
-    results.store_columns(result, tables);
-  } else if (p.result_aligned) {
-    results.store_rows<smaller(8, 16 / sizeof(Result))>(result, tables);
-  } else {
-    results.store_rows<1>(result, tables);
-  }
+  results.flush(tables, result, p.result_aligned);
 }

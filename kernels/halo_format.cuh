@@ -2,15 +2,15 @@
 #pragma once
 #include "chunks.cuh"
 
-// A weight of -0 fills a place where the convolution has no term; its own zeros are packed as +0.
+// A factor of -0 fills a place where the convolution has no term. Its own zeros become +0.
 template <class T>
-__device__ T absent_weight() {
-  return convert<T>(__uint_as_float(0x80000000));
+__device__ T present_if(bool real, T factor) {
+  return !real ? convert<T>(__uint_as_float(0x80000000)) : convert<Sum>(factor) == 0 ? T{} : factor;
 }
 
 template <class T>
-__device__ bool is_absent(T weight) {
-  return __double_as_longlong(weight) == __double_as_longlong(-0.0);
+__device__ bool is_absent(T factor) {
+  return __double_as_longlong(factor) == __double_as_longlong(-0.0);
 }
 
 // A column is a filter and, in a transposed convolution, a remainder of each stride.

@@ -9,143 +9,164 @@ constexpr int PART_PITCH = PLANES * POSITIONS;
 
 struct Halo {
   Words chunks[PARTS * PART_PITCH];  // (part, plane, position)
-
-  __device__ Words* at(int plane, int position) { return chunks + plane * POSITIONS + position; }
 };
 
-struct Loader {
-  const Params& p;
+// Neighbouring threads take the pieces that are adjacent in the source: single planes of a site if
+// its channels are, and otherwise whole sites. A thread has the loads of BATCH pieces in flight.
+class Loader {
+  static constexpr int PIECE_PLANES = CHANNELS_LAST && FOLD == 1 ? 1 : PLANES;
+  static constexpr unsigned SITE_PIECES = PLANES / PIECE_PLANES;
+  static constexpr bool VERBATIM = same<Source, Factor> && PARTS == 1 && !ROUNDED;
+
+  // A site's share of a chunk.
+  using Slot = Vector<Either<FOLD == 8, uint16_t, unsigned>, larger(1, 4 / FOLD)>;
+
+  struct Piece {
+    Site site;
+    int plane;
+
+    __device__ Index channel(Index slab) const { return (slab * PLANES + plane) * TAP_CELLS; }
+    __device__ Slot* slot(Halo& halo) const {
+      return reinterpret_cast<Slot*>(halo.chunks + plane * POSITIONS) + site.slot % PADDING;
+    }
+  };
+
+  struct Loaded {
+    Piece piece;
+    Vector<Source, TAP_CELLS> planes[PIECE_PLANES];
+  };
+
+  const Block& block;
+  const Params& p = block.p;
   const Tables& tables;
   const Source* source;
+  const unsigned pieces = block.slices * p.slice_sites.value * SITE_PIECES;
+  Loaded next[BATCH];
 
-  // A rare pass takes the path that is quickest to compile.
-  template <bool RARE>
+ public:
+  __device__ Loader(const Block& block, const Tables& tables, const Source* source)
+      : block(block), tables(tables), source(source) {}
+
+  // With PREFETCH, a slab's first batch is loaded while the slab before it is multiplied.
+  __device__ void prefetch(Index slab) {
+    load_batch(next, min(threadIdx.x, pieces - 1), min(slab, block.stop_slab() - 1));
+  }
+
   __device__ void stage(Halo& halo, Index slab) const {
-    constexpr bool VERBATIM = same<Source, Factor> && PARTS == 1 && !ROUNDED;
-    const Index channel = slab * PLANES * CHUNK;
-    if constexpr (RARE) {
-      gather_slowly(halo, channel);
-    } else if constexpr (!CHANNEL_VECTORS) {
-      gather<false>(halo, channel);
-    } else if (!p.source_aligned) {
-      gather_slowly(halo, channel);
-    } else if constexpr (VERBATIM) {
-      copy(halo, channel);
-    } else {
-      gather<true>(halo, channel);
+    if (CHANNEL_VECTORS && !p.source_aligned) return stage_slowly<false>(halo, slab);
+    if constexpr (CHANNEL_VECTORS && VERBATIM) return copy(halo, slab);
+    constexpr int TAIL = larger(1, BATCH / 3), WORTH_A_BATCH = smaller(2 * TAIL, BATCH - 1);
+    unsigned first = threadIdx.x;
+    if constexpr (PREFETCH) {
+      if (first < pieces) store_batch(halo, next, slab);
+      first += BATCH * THREADS;
+    } else if constexpr (BATCH > 1) {
+#pragma unroll 1
+      for (; (first | 31) + WORTH_A_BATCH * THREADS < pieces; first += BATCH * THREADS)
+        stage_batch<BATCH>(halo, first, slab);
     }
+#pragma unroll 1
+    for (; first < pieces; first += TAIL * THREADS) stage_batch<TAIL>(halo, first, slab);
+  }
+
+  // The path that is quickest to compile. With MARKED, padding is absent rather than zero.
+  template <bool MARKED>
+  __device__ void stage_slowly(Halo& halo, Index slab) const {
+#pragma unroll 1
+    for (unsigned n = threadIdx.x; n < pieces; n += THREADS)
+      store<MARKED>(halo, slab, load<false>(piece(n), slab));
   }
 
  private:
-  struct Spot {
-    unsigned position, plane;
-  };
-
-  // A thread's i-th chunk. In a pass, the block takes all planes of THREADS positions, and
-  // neighbouring threads take what is adjacent in the source.
-  __device__ static Spot spot(unsigned first, int i) {
-    if (!CHANNELS_LAST) return {first + i / PLANES * THREADS + threadIdx.x, unsigned(i % PLANES)};
-    if (THREADS % PLANES == 0)
-      return {first + i * THREADS / PLANES + threadIdx.x / PLANES, threadIdx.x % PLANES};
-    const unsigned n = i * THREADS + threadIdx.x;
-    return {first + n / PLANES, n % PLANES};
-  }
-
-  __device__ bool is_staged(Spot spot) const { return spot.position < unsigned(p.positions); }
-
-  // In place of a chunk beyond the halo, a thread repeats one of its first pass. Given a branch,
-  // the compiler would move the loads into it, and wait for each in turn.
-  __device__ Spot staged_spot(unsigned first, int i) const {
-    const Spot own = spot(first, i);
-    return is_staged(own) ? own : spot(first, CHANNELS_LAST ? 0 : i % PLANES);
+  __device__ Piece piece(unsigned n) const {
+    return {tables.site(p, n / SITE_PIECES), int(n % SITE_PIECES)};
   }
 
   __device__ bool exists(Index channel) const { return !RAGGED || channel < p.channels; }
 
-  __device__ void copy(Halo& halo, Index first_channel) const {
+  __device__ void copy(Halo& halo, Index slab) const {
 #pragma unroll 1
-    for (unsigned first = 0; is_staged(spot(first, 0)); first += THREADS) {
-      Index offsets[PLANES];
+    for (unsigned first = threadIdx.x; first < pieces; first += BATCH * THREADS) {
+      Piece own[BATCH];
 #pragma unroll
-      for (int i = 0; i < PLANES; ++i)
-        offsets[i] = tables.sources[staged_spot(first, i).position][0];
+      for (int i = 0; i < BATCH; ++i) own[i] = piece(min(first + i * THREADS, pieces - 1));
 #pragma unroll
-      for (int i = 0; i < PLANES; ++i) {
-        const Spot own = spot(first, i);
-        const Index channel = first_channel + own.plane * CHUNK;
-        const bool real = offsets[i] != PADDING && exists(channel);
-        const Source* from = address_if(real, source, offsets[i] + channel);
-        if (is_staged(own))
-          stage_cells<16 / sizeof(Source)>(
-              reinterpret_cast<Source*>(halo.at(own.plane, own.position)), from, real);
+      for (int i = 0; i < BATCH; ++i) {
+        const Index channel = own[i].channel(slab);
+        const bool real = own[i].site.is_real() && exists(channel);
+        const Source* from = address_if(real, source, own[i].site.offset + channel);
+        Source* to = reinterpret_cast<Source*>(own[i].slot(halo));
+        if (first + i * THREADS < pieces) stage_cells<16 / sizeof(Source)>(to, from, real);
       }
     }
     commit_stage();
     await_stages<0>();
   }
 
-  // A chunk on its way. Padding and missing channels load some real cell, which costs fewer
-  // instructions than a predicate does, and become zeros afterwards.
-  struct Loaded {
-    Vector<Source, CHUNK> cells;
-    bool inside[FOLD];
-  };
+  // In place of a piece beyond the halo, a thread repeats its first. Given a branch, the compiler
+  // would move the loads into it, and wait for each in turn.
+  template <int COUNT>
+  __device__ void load_batch(Loaded (&batch)[COUNT], unsigned first, Index slab) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const unsigned n = first + i * THREADS;
+      batch[i] = load<CHANNEL_VECTORS>(piece(n < pieces ? n : first), slab);
+    }
+  }
 
+  template <int COUNT>
+  __device__ void store_batch(Halo& halo, const Loaded (&batch)[COUNT], Index slab) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) store<false>(halo, slab, batch[i]);
+  }
+
+  template <int COUNT>
+  __device__ void stage_batch(Halo& halo, unsigned first, Index slab) const {
+    Loaded batch[COUNT];
+    load_batch(batch, first, slab);
+    store_batch(halo, batch, slab);
+  }
+
+  // Padding and missing channels load some real cell, which costs fewer instructions than a
+  // predicate does, and become zeros in `store`.
   template <bool ALIGNED>
-  __device__ Loaded load(Spot spot, Index first_channel) const {
-    Loaded loaded;
-    const Index first = first_channel + spot.plane * CHUNK;
+  __device__ Loaded load(const Piece& piece, Index slab) const {
+    Loaded loaded{piece};
+    const Index first = piece.channel(slab), stride = ALIGNED ? 1 : p.source_strides.channel;
+    Index offset = settled(piece.site.offset + (exists(first) ? first * stride : 0));
+    if constexpr (ALIGNED) {
+      loaded.planes[0] = load_cells<TAP_CELLS>(source + offset);
+    } else {
 #pragma unroll
-    for (int tap = 0; tap < FOLD; ++tap) {
-      const Index offset = tables.sources[spot.position][tap];
-      loaded.inside[tap] = offset != PADDING;
-      const Index start = loaded.inside[tap] ? offset : 0;
-      if constexpr (ALIGNED) {
-        loaded.cells = load_cells<CHUNK>(source + settled(start + (exists(first) ? first : 0)));
-      } else {
-#pragma unroll
-        for (int i = 0; i < smaller(TAP_CELLS, MOST_CHANNELS); ++i) {
-          const Index channel = RAGGED ? min(first + i, p.channels - 1) : first + i;
-          loaded.cells[tap * TAP_CELLS + i] =
-              source[settled(start + channel * p.source_strides.channel)];
-        }
+      for (int i = 0; i < smaller(PIECE_PLANES * TAP_CELLS, MOST_CHANNELS); ++i) {
+        loaded.planes[i / TAP_CELLS][i % TAP_CELLS] = source[offset];
+        offset = settled(offset + (exists(first + i + 1) ? stride : 0));
       }
     }
     return loaded;
   }
 
-  __device__ void store(Halo& halo, Spot spot, Index first_channel, const Loaded& loaded) const {
-    Vector<Factor, CHUNK> cells;
+  template <bool MARKED>
+  __device__ void store(Halo& halo, Index slab, const Loaded& loaded) const {
+    constexpr bool BY_WORDS = is_half<Factor> && !MARKED;  // Then one choice zeroes two cells.
+    const Piece& piece = loaded.piece;
+    const bool real = piece.site.is_real();
 #pragma unroll
-    for (int i = 0; i < CHUNK; ++i) {
-      const Index channel = first_channel + spot.plane * CHUNK + i % TAP_CELLS;
-      const bool real =
-          i % TAP_CELLS < MOST_CHANNELS && loaded.inside[i / TAP_CELLS] && exists(channel);
-      cells[i] = real ? convert<Factor>(loaded.cells[i]) : Factor{};
-    }
-    store_chunk<true>(halo.at(spot.plane, spot.position), PART_PITCH, cells);
-  }
-
-  __device__ void gather_slowly(Halo& halo, Index first_channel) const {
-#pragma unroll 1
-    for (unsigned n = threadIdx.x; n < unsigned(p.positions) * PLANES; n += THREADS) {
-      const Spot own{n / PLANES, n % PLANES};
-      store(halo, own, first_channel, load<false>(own, first_channel));
-    }
-  }
-
-  // All the loads of PASSES passes are in flight before the first is waited for.
-  template <bool ALIGNED>
-  __device__ void gather(Halo& halo, Index first_channel) const {
-#pragma unroll 1
-    for (unsigned first = 0; is_staged(spot(first, 0)); first += PASSES * THREADS) {
-      Loaded batch[PASSES * PLANES];
+    for (int plane = 0; plane < PIECE_PLANES; ++plane) {
+      Vector<Factor, CHUNK> cells{};
 #pragma unroll
-      for (int i = 0; i < PASSES * PLANES; ++i)
-        batch[i] = load<ALIGNED>(staged_spot(first, i), first_channel);
+      for (int i = 0; i < TAP_CELLS; ++i) {
+        const int own = plane * TAP_CELLS + i;
+        if (own < MOST_CHANNELS && exists(piece.channel(slab) + own) && (real || BY_WORDS))
+          cells[i] = convert<Factor>(loaded.planes[plane][i]);
+        if (MARKED) cells[i] = present_if(real, cells[i]);
+      }
 #pragma unroll
-      for (int i = 0; i < PASSES * PLANES; ++i)
-        store(halo, staged_spot(first, i), first_channel, batch[i]);
+      for (int part = 0; part < PARTS; ++part) {
+        Slot& to = piece.slot(halo)[(part * PART_PITCH + plane * POSITIONS) * FOLD];
+        store_cells<larger(1, 4 / FOLD)>(
+            to.cells, [&](int i) { return real || !BY_WORDS ? encode<true>(cells, part, i) : 0; });
+      }
     }
   }
 };

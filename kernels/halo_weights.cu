@@ -2,7 +2,8 @@
 //
 //   (bundle, column block, slab, chunk of the slab, part, column of the block)
 //
-// A slab's chunks run over its planes and, within one, over the taps; any more are filler.
+// A slab's strips run over its planes and, within one, over the taps; any more are filler. Its
+// chunks run over (pair of strips, tap of the stacks' axis, strip of the pair).
 #include "halo_format.cuh"
 
 // Along one axis, tap t of the GEMM and remainder r stand for the weight's tap
@@ -17,7 +18,7 @@ struct Params {
   TapMap axes[RANK];
   Strides weight_strides;
   Index channels;  // of a group
-  Divisor chunks, slabs, column_pairs, column_blocks;
+  Divisor stack_taps, chunks, slabs, column_pairs, column_blocks;
   Index planes, threads;
 };
 static_assert(MATCHES_PYTHON(Params{}));
@@ -36,12 +37,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const Column column = p.columns(p.column_blocks.peel(n) * width + own);
   const Index group = n * p.columns.bundled.value + column.group;
 
-  Index plane = chunk;
+  Index pair = chunk / 2;
+  const Index stack_tap = p.stack_taps.peel(pair);
+  Index plane = 2 * pair + chunk % 2;
   Point taps;
 #pragma unroll
-  for (int a = RANK - 1; a >= 0; --a) taps[a] = p.axes[a].taps.peel(plane);
+  for (int a = RANK - 1; a >= 0; --a)
+    taps[a] = p.axes[a].taps.peel(plane) + (a == RANK - 2 ? stack_tap : 0);
 
-  const Index first_channel = (slab * p.planes + plane) * CHUNK - column.group * p.channels;
+  const Index first_channel = (slab * p.planes + plane) * TAP_CELLS - column.group * p.channels;
   Vector<Factor, CHUNK> cells;
 #pragma unroll
   for (int i = 0; i < CHUNK; ++i) {
@@ -57,8 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (TRANSPOSED) real &= reach >= 0 && axis.spacing.peel(cell.point[a]) == 0;
       real &= cell.point[a] < axis.count;
     }
-    const Factor value = convert<Factor>(*address_if(real, weight, p.weight_strides(cell)));
-    cells[i] = !real ? absent_weight<Factor>() : convert<Sum>(value) == 0 ? Factor{} : value;
+    cells[i] = present_if(real, convert<Factor>(*address_if(real, weight, p.weight_strides(cell))));
   }
   store_chunk<false>(packed + row * PARTS * width + own, width, cells);
 }

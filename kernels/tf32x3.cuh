@@ -32,18 +32,30 @@ __device__ float low_part(float value) {
   return ordinary & !whole ? high_part(low) : quiet_nan();
 }
 
-// sum += A B. Tensor cores round toward zero, so they only add the three products, the small ones
-// first, and the long sum is kept in ordinary arithmetic. A template, for cards without TF32.
+// Tensor cores round toward zero, so they only add a short run of products, the small ones first,
+// and the long sum is kept in ordinary arithmetic. Templates, for cards without TF32.
 template <class Float>
-__device__ void mma_tf32x3(Float (&sum)[4], const unsigned (&a_high)[4], const unsigned (&a_low)[4],
-                           const unsigned (&b_high)[2], const unsigned (&b_low)[2]) {
-  Float run[4] = {};
+__device__ void mma_low_products(Float (&run)[4], const unsigned (&a_high)[4],
+                                 const unsigned (&a_low)[4], const unsigned (&b_high)[2],
+                                 const unsigned (&b_low)[2]) {
   mma_tf32(run, a_low, b_high);
   mma_tf32(run, a_high, b_low);
-  mma_tf32(run, a_high, b_high);
+}
+
+__device__ inline void add_run(float (&sum)[4], const float (&run)[4]) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     sum[i] += run[i];
     pin_register(sum[i]);  // Or else the additions are put off, and the runs spill.
   }
+}
+
+// sum += A B, as a run of one step.
+template <class Float>
+__device__ void mma_tf32x3(Float (&sum)[4], const unsigned (&a_high)[4], const unsigned (&a_low)[4],
+                           const unsigned (&b_high)[2], const unsigned (&b_low)[2]) {
+  Float run[4] = {};
+  mma_low_products(run, a_high, a_low, b_high, b_low);
+  mma_tf32(run, a_high, b_high);
+  add_run(sum, run);
 }

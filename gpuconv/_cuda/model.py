@@ -104,10 +104,14 @@ class GemmCosts(NamedTuple):
     """For each instruction of a main loop, if its warp runs alone."""
     stall_clocks: int = 3
     """For each instruction outside a main loop, where most wait for the one before."""
-    chunk_clocks: float = 0.5
-    """To stage 16 bytes of a halo."""
-    run_positions: int = 10
-    """As costly to stage as a run of a box is to start: it cuts sectors and banks."""
+    hiding_clocks: int = 900
+    """Of multiplying one stage of weights, from which on that hides the loads of the next."""
+    chunk_clocks: float = 0.3
+    """That staging 16 bytes of a halo adds to a block's time."""
+    conflict_clocks: float = 0.08
+    """That a conflict in reading 16 bytes of it adds."""
+    line_sites: int = 5
+    """As costly to stage as a line of a box is to start: it cuts sectors and banks."""
     tap_by_tap: float = 1.2
     """The time of a product in ``gemm.cu``, as a multiple of that on a halo."""
     phased_stores: float = 1.4

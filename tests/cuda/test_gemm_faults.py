@@ -11,8 +11,8 @@ from tests.cuda.test_planted_faults import WRONG, Planted
 from tests.simulator import replacing, simulated_gpu
 from tests.support.case import real_numbers
 from tests.support.checking import check_algorithms
-from tests.support.gemm_cases import NAMED, on_kernel
-from tests.support.picks import by_model
+from tests.support.gemm_cases import NAMED, on_kernel, tiling
+from tests.support.picks import by_model, for_large_problems
 
 RACE = "shared race|missing wait|unwritten read"
 
@@ -37,6 +37,27 @@ HALO = {
     "takes_a_stride_for_a_shift": Planted(
         "halo_geometry.cuh", "tap * axis.shift", "tap * axis.stride", "conv-stem", "gemm",
         f"{WRONG}|{RACE}"),
+    "samples_share_a_halo": Planted(
+        "halo_geometry.cuh", "(axis.sites.value - axis.box.value)", "0",
+        "conv-short_signals", "mma", WRONG),
+    "starts_every_stretch_at_a_slice": Planted(
+        "halo_geometry.cuh", "Index n = skipped + (", "Index n = (", "conv-prefetched", "mma",
+        "unwritten output", pick=tiling("96x64,planes=2")),
+    "levels_ignore_the_stride": Planted(
+        "halo_cores.cuh", "lines + m / LEVEL_TILES * STACK_STRIDE", "lines + m / LEVEL_TILES",
+        "conv-strided_stacks", "mma", WRONG, pick=tiling("stack=4")),
+    "repairs_every_level_from_the_first": Planted(
+        "halo_cores.cuh", "r / 2 / LEVEL_TILES * STACK_STRIDE + tap", "tap",
+        "conv_transpose-stacks", "tf32x3", WRONG, extreme.non_finite_data, tiling("stack=3")),
+    "prefetches_the_same_slab": Planted(
+        "halo.cu", "loader.prefetch(slab + 1)", "loader.prefetch(slab)",
+        "conv-prefetched", "mma", WRONG, pick=tiling("96x64,planes=2")),
+    "folds_taps_onto_one_slot": Planted(
+        "halo_geometry.cuh", "Site site{0, number % FOLD}", "Site site{0, 0}",
+        "conv-folded_planes", "mma", f"{WRONG}|{RACE}"),
+    "wgmma_drops_a_product": Planted(
+        "halo_cores.cuh", "start(into, a[step], PARTS - 1,", "if (0) start(into, a[step], 0,",
+        "conv-dense", "wgmma", WRONG),
     "wgmma_without_the_proxy_fence": Planted(
         "halo.cu", "publish_tiles();", "", "conv-dense_float16", "wgmma", "missing fence"),
     "wgmma_does_not_wait": Planted(
@@ -46,7 +67,7 @@ HALO = {
         "halo_cores.cuh", "!is_absent(b[c])", "true",
         "conv-bundles", "mma", WRONG, extreme.non_finite_data),
     "multiplies_absent_padding": Planted(
-        "halo_cores.cuh", "lands ? present : 0", "present",
+        "halo_cores.cuh", "TRANSPOSED && is_absent(a)", "false",
         "conv_transpose-decoder", "gemm", WRONG, extreme.infinite_weights),
     "repairs_sums_that_were_sound": Planted(
         "gemm_sums.cuh", "marks[r] & present", "present",
@@ -104,6 +125,8 @@ def test_a_case_catches(fault, halo, monkeypatch):
     case = NAMED[fault.case]
     values = fault.values(case) if fault.values else (case.operands(real_numbers), False)
     pick = by_model if fault.algorithm == "direct" else on_kernel(halo, "waves=0")
+    if fault.pick is not for_large_problems:
+        pick = fault.pick
     with (
         simulated_gpu(mutate=replacing(fault.file, fault.old, fault.new)),
         pytest.raises(AssertionError, match=fault.symptom),

@@ -13,7 +13,7 @@ from tests.simulator import replacing, simulated_gpu
 from tests.support.case import Case, whole_numbers
 from tests.support.checking import check_algorithms, check_case
 from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on, on_each_device
-from tests.support.gemm_cases import CASES, GEMMS, NAMED, on_kernel
+from tests.support.gemm_cases import CASES, GEMMS, NAMED, TILINGS, on_kernel, tiling
 
 LAYER = Case("", "conv", (1, 72, 17, 18), (264, 72, 2, 2), {"padding": [(1, 0), (0, 0)]}, bias=True)
 LAYERS = [
@@ -68,6 +68,14 @@ def test_corners_of_the_halo(device, case):
     assert check_case(case, device, GEMMS, pick=on_kernel(True))
     trials = [(kind.__name__, *kind(case)) for kind in extreme.NON_FINITE]
     check_algorithms(case, device, trials, GEMMS, pick=on_kernel(True))
+
+
+@on_each_device("label", TILINGS, quick=lambda label: label == "stack=3", numpy=False)
+def test_tilings_that_small_layers_would_not_pick(device, label):
+    case, pick = TILINGS[label], tiling(label)
+    assert check_case(case, device, ["mma", "tf32x3"], pick=pick)
+    trials = [(kind.__name__, *kind(case)) for kind in extreme.NON_FINITE]
+    check_algorithms(case, device, trials, ["mma", "tf32x3"], pick=pick)
 
 
 @on_each_device(

@@ -36,9 +36,26 @@ CASES = [
           precision="fast"),
     # Taps so far apart that each has a run of its own in the halo.
     _conv("far_taps", (1, 8, 40, 45), (8, 8, 3, 2), dilation=(17, 33), stride=(1, 2), padding=2),
+    # Folded taps in several planes, a channel to each.
+    _conv("folded_planes", (2, 3, 19, 30), (64, 3, 5, 11), stride=(2, 4), padding=2, bias=True,
+          precision="fast"),
+    _conv("folded_signals", (5, 3, 90), (64, 3, 16), "float16", stride=8, padding=5, layout="last",
+          padding_mode="circular"),
+    # Blocks that run through many samples, and through so many that their halos do not fit.
+    _conv("short_signals", (40, 16, 7), (16, 16, 3), "float16", padding=1, padding_mode="reflect"),
+    _conv("single_windows", (70, 8, 3, 4), (16, 8, 3, 4)),
 ]
+# Each with the parts of a label that pick its tiling.
+TILINGS = {
+    "stack=2,128x48": _conv("stacks", (3, 12, 13, 19), (48, 12, 5, 2), padding=(2, 1), bias=True),
+    "stack=4": _conv("strided_stacks", (2, 16, 3, 21, 9), (24, 16, 2, 3, 2), "float16", stride=2,
+                     padding=1, padding_mode="symmetric", layout="last"),
+    "stack=3": _transposed("stacks", (3, 8, 7, 6), (8, 8, 4, 3), stride=2, padding=1),
+    "96x64,planes=2": _conv("prefetched", (3, 40, 9, 11), (64, 40, 3, 3), "float16", padding=1),
+    "256x96,planes=2": _conv("most_sums", (2, 16, 12, 13), (96, 16, 2, 3), "bfloat16", bias=True),
+}
 # fmt: on
-NAMED = {**BY_NAME, **{str(case): case for case in CASES}}
+NAMED = {**BY_NAME, **{str(case): case for case in (*CASES, *TILINGS.values())}}
 
 
 def on_kernel(halo, *parts):
@@ -53,3 +70,8 @@ def on_kernel(halo, *parts):
         return list(found.values())
 
     return pick
+
+
+def tiling(label):
+    """The pick of an unsplit tiling of ``halo.cu``, by a key of TILINGS."""
+    return on_kernel(True, "waves=0", *label.split(","))

@@ -1,73 +1,181 @@
-"""The box of outputs that a block of ``halo.cu`` owns. Its shape is a run-time argument."""
+"""The outputs that a block of ``halo.cu`` owns. They are a run-time choice.
 
-from collections.abc import Iterator
-from math import prod
+A slice is a box across all axes but the first. Slices follow one another along that axis and on
+into the next sample, and a block takes a stretch of them. All sizes here count stacks as outputs.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from heapq import nsmallest
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
 from gpuconv._core import caches
-from gpuconv._core.geometry import ceil_div, round_up
+from gpuconv._core.geometry import ceil_div
 from gpuconv._core.problem import Shape
 from gpuconv._cuda.model import GEMM
 
 from .layers import Slide
 
+BANKS = 8
+"""Of 16 bytes. Shared memory serves that many rows together, if no two are in the same one."""
+_BEAM, _FINALISTS = 32, 6
+"""Slices that are carried from one axis to the next, and that are costed in full."""
+_SURPLUS = 1.12
+"""Of blocks, that a better halo may be worth."""
+
+
+class Room(NamedTuple):
+    """The most that a block holds."""
+
+    stacks: int
+    positions: int
+    site_terms: int
+
+
+class Runs(NamedTuple):
+    """A halo along one axis."""
+
+    phases: int
+    length: int
+    pitch: int
+    phase_pitch: int
+
+    @property
+    def positions(self) -> int:
+        return (self.phases - 1) * self.phase_pitch + self.length * self.pitch
+
 
 class Box(NamedTuple):
     shape: Shape
-    """``(samples, *outputs)``."""
+    """Of a slice."""
+    length: int
+    """Slices of a sample. Some more than it needs keep every block within one sample."""
+    stretch: int
+    """A block's stacks."""
     count: int  # type: ignore[assignment]
-    positions: int
-    """In its halo."""
+    runs: tuple[Runs, ...]
+    """In the block with the largest halo."""
+    overlap: int
+    """That each sample adds to a run of the first axis."""
+    sites: float
+    """Of an average block."""
+    conflicts: float
+    """The share of the reads of rows that take twice as long."""
+    gaps: bool
 
 
-def _even(extent: int, most: int) -> int:
-    """The smallest side that covers an extent in as few pieces as `most` does."""
-    return ceil_div(extent, ceil_div(extent, most))
+def _sides(extent: int, most: int) -> set[int]:
+    """Those that leave another axis room, each as short as its number of pieces allows."""
+    small = range(1, isqrt(most) + 1)
+    return {ceil_div(extent, ceil_div(extent, side)) for n in small for side in (n, most // n)}
 
 
-def _sides(extent: int, room: int, fine: bool) -> set[int]:
-    """Those worth trying along one axis."""
-    if not fine:
-        return {
-            _even(extent, min(room, most))
-            for most in (4, 8, ceil_div(room, 3), ceil_div(room, 2), room)
-        }
-    sides = {_even(extent, min(room, most)) for most in (8, 16, 24, 32, 64, room)}
-    return sides | {round_up(side, 8) for side in sides if round_up(side, 8) <= min(room, extent)}
-
-
-def _boxes(
-    slides: tuple[Slide, ...], extents: Shape, rows: int, capacity: int, depth: int = 0
-) -> Iterator[Box]:
-    """Chooses from the last axis outwards. Beyond two choices, each axis takes what is left."""
-    *outer, slide = slides
-    side = _even(extents[-1], rows)
-    spare = capacity // prod(other.taps for other in outer)
-    while side > 1 and prod(slide.runs(side)) > spare:
-        side = _even(extents[-1], side * 7 // 8)
-    sides = _sides(extents[-1], side, depth == 0) if outer and depth < 2 else {side}
-    for side in sorted(sides):
-        count, positions = ceil_div(extents[-1], side), prod(slide.runs(side))
-        if not outer:
-            yield Box((side,), count, positions)
-            continue
-        for box in _boxes(
-            tuple(outer), extents[:-1], rows // side, capacity // positions, depth + 1
-        ):
-            yield Box((*box.shape, side), box.count * count, box.positions * positions)
+def _mean_slices(slide: Slide, out: int, stretch: int, slice_stacks: int) -> float:
+    """Of sites. A stretch may start inside a slice, and run on into other samples."""
+    slices = (stretch + slice_stacks - gcd(stretch, slice_stacks)) / slice_stacks
+    whole = round(slices)
+    phases, length = slide.runs(whole)
+    crossings = (slices - 1) / out if out * slice_stacks % stretch else 0
+    return slide.sites(whole) + phases * (slices - whole + (length - whole) * crossings)
 
 
 @caches.cached
-def best_box(
-    slides: tuple[Slide, ...], extents: Shape, rows: int, capacity: int, position_cost: float
-) -> Box:
-    """For `extents` of ``(samples, *outputs)``. The capacity must hold one window.
+def shapes(slides: tuple[Slide, ...], extents: Shape, stacks: int, site_cost: float) -> list[Shape]:
+    """The likeliest slices. `site_cost` is that of staging a site, as a share of a block's time."""
 
-    `position_cost` is that of staging a position, as a share of multiplying a row.
-    """
+    def cost(shape: Shape) -> float:
+        inner, size = slice(len(slides) - len(shape), None), prod(shape)
+        covered = prod(map(ceil_div, extents[inner], shape)) * size
+        width, *heights = map(Slide.sites, slides[inner][::-1], shape[::-1])
+        cut = GEMM.line_sites * (shape[-1] < extents[-1])
+        sites = (width + cut) * prod(heights) * _mean_slices(slides[0], extents[1], stacks, size)
+        return covered * (1 + site_cost * sites)
 
-    def cost(box: Box) -> float:
-        runs = prod(box.shape[:-1]) * (1 if box.shape[-1] % 8 == 0 else 1.5)
-        return box.count * (rows + position_cost * (box.positions + GEMM.run_positions * runs))
+    found: list[Shape] = [()]
+    for extent in extents[:1:-1]:
+        grown = ((side, *one) for one in found for side in _sides(extent, stacks // prod(one)))
+        found = nsmallest(_BEAM, sorted(grown), key=cost)
+    return found[:_FINALISTS]
 
-    return min(_boxes((Slide(1, 1, 1), *slides), extents, rows, capacity), key=cost)
+
+def _runs(slide: Slide, side: int, pitch: int, gaps: bool) -> Runs:
+    phases, length = slide.runs(side)
+    phase_pitch = pitch * length
+    if gaps and pitch == 1 and phases > 1:  # Neighbouring threads write the runs in turn.
+        phase_pitch += (ceil_div(BANKS, phases) - length) % BANKS
+    return Runs(phases, length, pitch, phase_pitch)
+
+
+def box(slides: tuple[Slide, ...], extents: Shape, shape: Shape, stretch: int, gaps: bool) -> Box:
+    """With `gaps`, each stack's position follows that of the one before it, modulo BANKS."""
+    samples, out, *inner = extents
+    size = prod(shape)
+    slices = ceil_div(stretch + size - gcd(stretch, size), size)
+    runs: list[Runs] = []
+    stacks, conflicts, gapped = 1, 0.0, False
+    for slide, side in zip(slides[::-1], (*shape[::-1], slices), strict=True):
+        pitch = runs[0].positions if runs else 1
+        if side > 1 and stacks % BANKS and (gap := (stacks - pitch) % BANKS):
+            pitch += gap * gaps
+            conflicts += (BANKS - 1) / stacks * (not gaps)
+            gapped = gaps
+        runs.insert(0, _runs(slide, side, pitch, gaps))
+        stacks *= side
+
+    phases, length, pitch, phase_pitch = runs[0]
+    overlap = length - slices
+    more = overlap * min(samples - 1, ceil_div(slices - 1, out)) if out * size % stretch else 0
+    runs[0] = Runs(phases, length + more, pitch, phase_pitch + more * pitch)
+    count = prod(map(ceil_div, inner, shape)) * ceil_div(samples * out * size, stretch)
+    sites = prod(map(Slide.sites, slides[1:], shape)) * _mean_slices(slides[0], out, stretch, size)
+    return Box(shape, out, stretch, count, tuple(runs), overlap, sites, min(1, conflicts), gapped)
+
+
+def site_terms(slides: tuple[Slide, ...], fold: int, box: Box) -> int:
+    """At most, in a block's table."""
+    slices = box.runs[0].phases * box.runs[0].length
+    within = prod(map(Slide.sites, slides[1:], box.shape))
+    return fold * within + slices if box.shape else fold * slices
+
+
+def _stretches(
+    slides: tuple[Slide, ...], fold: int, extents: Shape, shape: Shape, room: Room
+) -> Iterator[Box | None]:
+    """Of one slice: the longest, the longest of whole slices, and one that divides a sample."""
+    samples, out, *inner = extents
+    size = prod(shape)
+
+    def fitting(stretch: int, length: int = out) -> Box | None:
+        for gaps in (True, False):
+            one = box(slides, (samples, length, *inner), shape, stretch, gaps)
+            if one.runs[0].positions <= room.positions:
+                return one if site_terms(slides, fold, one) <= room.site_terms else None
+        return None
+
+    def dividing(most: int) -> Box | None:
+        pieces = ceil_div(out, most)
+        slices = ceil_div(out, pieces)
+        return fitting(slices * size, slices * pieces)
+
+    def longest(of: Callable[[int], Box | None], most: int) -> Box | None:
+        return of(most) or of(max(1, bisect_left(range(1, most), True, key=lambda n: not of(n))))
+
+    stacks = samples * out * size
+    yield fitting(ceil_div(stacks, ceil_div(stacks, room.stacks)))
+    yield longest(lambda slices: fitting(slices * size), min(stacks, room.stacks) // size)
+    yield longest(dividing, min(out, room.stacks // size))
+
+
+def boxes(
+    slides: tuple[Slide, ...], fold: int, extents: Shape, room: Room, site_cost: float
+) -> list[Box]:
+    """The likeliest for `extents` of ``(samples, *outputs)``. The room must hold one window."""
+    stacks = room.stacks
+    while True:
+        slices = shapes(slides, extents, stacks, site_cost)
+        tried = (one for shape in slices for one in _stretches(slides, fold, extents, shape, room))
+        if found := list(dict.fromkeys(filter(None, tried))):
+            fewest = min(one.count for one in found)
+            return [one for one in found if one.count <= _SURPLUS * fewest]
+        stacks //= 2

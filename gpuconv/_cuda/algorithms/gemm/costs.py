@@ -25,6 +25,11 @@ class Work(NamedTuple):
     """For global memory, one after another."""
     barriers: float
 
+    @property
+    def pipes(self) -> float:
+        """The clocks for which it needs a multiprocessor, if it never waits."""
+        return _norm(3, self.multiplying, (self.looping + self.other) / 4, self.wavefronts)
+
 
 def _norm(order: int, *limits: float) -> float:
     return float(sum([limit**order for limit in limits]) ** (1 / order))
@@ -33,7 +38,7 @@ def _norm(order: int, *limits: float) -> float:
 def launch_seconds(card: Card, work: Work, *, blocks: int, resident: int, nbytes: float) -> float:
     """Resident blocks share a multiprocessor's pipes, and fill one another's waits."""
     warps, turns = work.threads / 32, ceil_div(blocks, card.multiprocessors)
-    pipes = _norm(3, work.multiplying, (work.looping + work.other) / 4, work.wavefronts)
+    pipes = work.pipes
     loop = (
         max(work.multiplying, work.looping / min(warps, 4) * GEMM.loop_clocks)
         + work.barriers * GEMM.barrier_clocks

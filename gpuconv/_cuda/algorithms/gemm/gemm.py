@@ -49,16 +49,10 @@ def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
     return with_zeros <= GEMM.tap_by_tap * without + scattering
 
 
-def _can_halo(problem: Problem, core: Core, card: Card) -> bool:
-    if core.name == "wgmma" and core.tf32x3:
-        return False
-    return halo.fits(problem, core, card)
-
-
 def _forward_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     """Of a convolution or an input gradient."""
     problem, card, found = task.problem, task.program.card, []
-    if (thorough or _suits_halo(problem, core, card)) and _can_halo(problem, core, card):
+    if (thorough or _suits_halo(problem, core, card)) and halo.fits(problem, core, card):
         found += halo.offers(task, core, thorough)
     if taps.accepts(problem) and (thorough or not found):
         found += taps.offers(task, core, thorough)
@@ -87,7 +81,7 @@ def kernels(algorithm: str, problem: Problem, card: Card) -> tuple[str, ...]:
     core = _CORES[algorithm](problem, card)
     if problem.kind == "grad_weight":
         return ("wgrad", "gemm") if wgrad.accepts(core) else ("gemm",)
-    on_halo = _can_halo(problem, core, card) and _suits_halo(problem, core, card)
+    on_halo = halo.fits(problem, core, card) and _suits_halo(problem, core, card)
     return ("halo",) if on_halo else ("gemm",)
 
 

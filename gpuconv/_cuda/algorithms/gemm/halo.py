@@ -8,17 +8,17 @@ import numpy as np
 from gpuconv._core.algorithm import Offer
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.problem import Problem
-from gpuconv._cuda.algorithms import params, split_k
+from gpuconv._cuda.algorithms import params, split_k, views
 from gpuconv._cuda.algorithms.task import Task
 from gpuconv._cuda.model import SIMPLE_THREADS, Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.structs import Divisor, Struct
-from gpuconv._cuda.runtime.tensor import Tensor, dense_strides
+from gpuconv._cuda.runtime.tensor import Tensor
 
 from .cores import Core
-from .layers import Layer, Sweep, describe, sweeps
-from .schedules import Schedule, menu, schedules
-from .tilings import STAGES, THREADS, Tiling, tilings
+from .layers import Layer, Slide, Sweep, describe, sweeps
+from .schedules import EITHER, Schedule, Sized, menu, schedules
+from .tilings import THREADS, Tiling, tilings
 
 _WORD = np.dtype(np.uint32)
 
@@ -34,7 +34,7 @@ def fits(problem: Problem, core: Core, card: Card) -> bool:
 
 
 def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
-    program, problem, operands = task
+    program, problem, operands = _simplified(task)
     source, result, _ = params.flow(problem, operands)
     along, card = sweeps(problem), program.card
     # A bundle's channels must be evenly spaced.
@@ -46,19 +46,20 @@ def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
         problem.groups // layer.bundled,
         (problem.batch, *(s.axis.out for s in along)),
     )
-    large, small = menu(layer, bundles, card)
-    chosen = dict.fromkeys(tilings(layer, card), True) if thorough else {large: False, small: True}
+    offered = (
+        dict.fromkeys(tilings(layer, card), EITHER) if thorough else menu(layer, bundles, card)
+    )
     found = []
-    for tiling, may_split in chosen.items():
+    for tiling, fills in offered.items():
         packing = _packing_seconds(card, layer, tiling, bundles)
-        for schedule in schedules(layer, tiling, extents, bundles, card, may_split):
+        for schedule in schedules(Sized(layer, extents, bundles, card), tiling, fills):
             label = f"{tiling.label},waves={schedule.waves}"
             found.append(Offer(packing + schedule.total, label, Variant(layer, schedule)))
     return found
 
 
 def record(task: Task, variant: Variant) -> None:
-    (program, problem, operands), (layer, schedule) = task, variant
+    (program, problem, operands), (layer, schedule) = (task := _simplified(task)), variant
     source, result, weight = params.flow(problem, operands)
     along = sweeps(problem)
     with program.derived_from(weight):
@@ -73,6 +74,13 @@ def record(task: Task, variant: Variant) -> None:
     split_k.record_sum(program, sums, schedule.splits, result, operands.bias, problem.relu, False)
 
 
+def _simplified(task: Task) -> Task:
+    """The images of a pointwise layer as signals, whose blocks need no whole lines."""
+    program, problem, operands = task
+    pointwise = all(map(views.is_still, problem.axes))
+    return Task(program, *views.simplified(problem, operands)) if pointwise else task
+
+
 def _bundles(tensor: Tensor, bundled: int) -> Any:
     """A view whose groups are bundles, or None."""
     samples, groups, channels, *rest = tensor.shape
@@ -82,8 +90,8 @@ def _bundles(tensor: Tensor, bundled: int) -> Any:
 
 def _packed_shape(layer: Layer, tiling: Tiling, bundles: int) -> tuple[int, ...]:
     """In chunks."""
-    slabs = ceil_div(layer.planes, tiling.planes)
-    return bundles, ceil_div(layer.columns, tiling.columns), slabs, tiling.chunks, tiling.columns
+    slabs, columns = ceil_div(layer.planes, tiling.tile.planes), tiling.tile.columns
+    return bundles, ceil_div(layer.columns, columns), slabs, tiling.ring.chunks, columns
 
 
 def _packing_seconds(card: Card, layer: Layer, tiling: Tiling, bundles: int) -> float:
@@ -114,6 +122,14 @@ def _columns(layer: Layer) -> Struct:
     }
 
 
+def _strip_taps(layer: Layer, tiling: Tiling) -> list[int]:
+    """Along each axis, the taps that have strips of their own."""
+    taps = [slide.taps for slide in layer.slides]
+    if tiling.tile.stack > 1:
+        taps[-2] = 1
+    return taps
+
+
 def _pack(
     program: Program,
     problem: Problem,
@@ -125,12 +141,12 @@ def _pack(
     shape = _packed_shape(layer, tiling, problem.groups // layer.bundled)
     packed = program.empty((prod(shape), layer.parts, 4), _WORD)
     maps = []
-    for axis, sweep, slide in zip(problem.axes, along, layer.slides, strict=True):
+    for axis, sweep, taps in zip(problem.axes, along, _strip_taps(layer, tiling), strict=True):
         first, step, spacing = 0, 1, 1
         if problem.transposed:  # Its taps run backwards.
             step, spacing = -sweep.axis.dilation * sweep.upsampling, axis.dilation
             first = -step * (sweep.axis.taps - 1)
-        divisors = {"taps": Divisor(slide.taps), "spacing": Divisor(spacing)}
+        divisors = {"taps": Divisor(taps), "spacing": Divisor(spacing)}
         maps.append({**divisors, "first": first, "step": step, "count": axis.taps})
     program.launch(
         "halo_weights",
@@ -141,11 +157,12 @@ def _pack(
             "axes": maps,
             "weight_strides": weight.steps,
             "channels": layer.channels // layer.bundled,
-            "chunks": Divisor(tiling.chunks),
+            "stack_taps": Divisor(layer.stack_window(tiling.tile.stack)[0]),
+            "chunks": Divisor(tiling.ring.chunks),
             "slabs": Divisor(shape[2]),
-            "column_pairs": Divisor(tiling.columns // 2),
+            "column_pairs": Divisor(tiling.tile.columns // 2),
             "column_blocks": Divisor(shape[1]),
-            "planes": tiling.planes,
+            "planes": tiling.tile.planes,
             "threads": prod(shape),
         },
         blocks=ceil_div(prod(shape), SIMPLE_THREADS),
@@ -157,37 +174,85 @@ def _pack(
 
 def _has_absent_terms(problem: Problem, layer: Layer, tiling: Tiling) -> bool:
     """Whether the tiles hold zeros that stand for no term, beside cells that may be infinite."""
-    filled = tiling.chunks * layer.fold != tiling.planes * problem.taps
+    filled = tiling.ring.chunks * layer.fold != tiling.tile.planes * problem.taps
     return problem.transposed or layer.bundled > 1 or filled
 
 
-def _axes(along: list[Sweep], variant: Variant, result: Tensor) -> tuple[list[Struct], int]:
-    """Each `HaloAxis`, and the positions of one sample."""
-    slides, sides = variant.layer.slides, variant.schedule.box.shape[1:]
-    runs = [slide.runs(side) for slide, side in zip(slides, sides, strict=True)]
-    sample_pitch, *pitches = dense_strides((1, *map(prod, runs)))
-    axes: list[Struct] = [
-        {
-            "size": axis.size,
-            "stride": axis.stride,
-            "dilation": axis.dilation,
-            "before": axis.before,
-            "out": axis.out,
-            "box": Divisor(side),
-            "boxes": Divisor(ceil_div(axis.out, side)),
-            "taps": Divisor(slide.taps),
-            "phases": Divisor(phases),
-            "length": Divisor(length),
-            "shift": slide.shift,
-            "pitch": pitch,
-            "lead": lead,
-            "tail": lead + cells - (axis.out - 1) * upsampling,
-        }
-        for (axis, upsampling, lead), slide, side, (phases, length), pitch, cells in zip(
-            along, slides, sides, runs, pitches, result.shape[3:], strict=True
+def _axes(along: list[Sweep], variant: Variant, result: Tensor) -> list[Struct]:
+    """Each `HaloAxis`."""
+    layer, tiling, box = variant.layer, variant.schedule.tiling, variant.schedule.box
+    slides, strip_taps = layer.stacked(tiling.tile.stack), _strip_taps(layer, tiling)
+    axes: list[Struct] = []
+    for n, (axis, upsampling, lead) in enumerate(along):
+        slide, runs = slides[n], box.runs[n]
+        stacks = ceil_div(axis.out, slide.stride // axis.stride)
+        side = box.shape[n - 1] if n else box.length
+        axes.append(
+            {
+                "size": axis.size,
+                "stride": slide.stride,
+                "dilation": axis.dilation,
+                "before": axis.before,
+                "out": axis.out,
+                "box": Divisor(side),
+                "boxes": Divisor(ceil_div(stacks, side)),
+                "taps": Divisor(strip_taps[n]),
+                "phases": Divisor(runs.phases),
+                "sites": Divisor(slide.sites(side) if n else side + box.overlap),
+                "shift": slide.shift,
+                "pitch": runs.pitch,
+                "phase_pitch": runs.phase_pitch,
+                "lead": lead,
+                "tail": lead + result.shape[n + 3] - (axis.out - 1) * upsampling,
+            }
         )
-    ]
-    return axes, sample_pitch
+    return axes
+
+
+def _slices(variant: Variant, slices: int) -> Struct:
+    """The fields of `Params` that lay out the halo. `slices` are those of all samples."""
+    layer, box, stack = variant.layer, variant.schedule.box, variant.schedule.tiling.tile.stack
+    slides, lines = layer.stacked(stack), [0]
+    if stack > 1:
+        phases, _, pitch, phase_pitch = box.runs[-2]
+        lines = [n % phases * phase_pitch + n // phases * pitch for n in range(slides[-2].taps)]
+    phases = box.runs[0].phases
+    return {
+        "line_positions": lines,
+        "stacks": slices * prod(box.shape),
+        "stretch": box.stretch,
+        "window_slices": phases * box.overlap + (slides[0].taps - 1) % phases + 1,
+        "slice_stacks": Divisor(prod(box.shape)),
+        "slice_sites": Divisor(layer.fold * prod(map(Slide.sites, slides[1:], box.shape))),
+    }
+
+
+def _tiling_constants(layer: Layer, tiling: Tiling) -> dict[str, Any]:
+    tile, ring = tiling.tile, tiling.ring
+    slab_channels = tile.planes * layer.plane_channels
+    phased = [s.taps > 1 and s.stride * s.dilation > 1 for s in layer.stacked(tile.stack)]
+    return {
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "WARPS_ACROSS": tile.warps_across,
+        "STACK": tile.stack,
+        "STACK_TAPS": layer.stack_window(tile.stack)[0],
+        "STACK_STRIDE": layer.slides[-2].stride if tile.stack > 1 else 1,
+        "PLANES": tile.planes,
+        "SITE_TERMS": tiling.room.site_terms,
+        "POSITIONS": tiling.room.positions,
+        "BATCH": tiling.batch,
+        "PREFETCH": tiling.prefetch,
+        "STEPS": ring.steps,
+        "ROUNDS": ring.rounds,
+        "STAGES": ring.stages,
+        "RUN_STEPS": ring.run_steps,
+        "INTERLEAVE": layer.interleave,
+        "PHASED_AXES": sum(flag << axis for axis, flag in enumerate(phased)),
+        "CHANNEL_VECTORS": layer.vectors,
+        "MOST_CHANNELS": min(layer.channels, slab_channels),
+        "RAGGED": layer.planes > 1 and layer.channels % slab_channels > 0,
+    }
 
 
 def _launch(
@@ -198,10 +263,10 @@ def _launch(
     source, _, bias, result = tensors
     source, result = _bundles(source, layer.bundled), _bundles(result, layer.bundled)
     bundles, column_blocks, slabs, _, _ = _packed_shape(layer, tiling, source.shape[1])
-    axes, sample_pitch = _axes(along, variant, result)
+    axes = _axes(along, variant, result)
+    slices = _slices(variant, problem.batch * axes[0]["box"].value)
     shared = tiling.split_shared_bytes if splits > 1 else tiling.shared_bytes
     absent = _has_absent_terms(problem, layer, tiling) and problem.dtype.kind != "i"
-    phased = [slide.taps > 1 and slide.stride * slide.dilation > 1 for slide in layer.slides]
     source_vector = min(layer.chunk, 16 // source.dtype.itemsize)
     result_vector = min(8, 16 // result.dtype.itemsize)
     program.launch(
@@ -210,20 +275,8 @@ def _launch(
             **params.window_constants(problem),
             **params.epilogue_constants(problem.sum_dtype, bias, result),
             **_format_constants(problem, layer),
+            **_tiling_constants(layer, tiling),
             "Source": source.dtype,
-            "ROWS": tiling.rows,
-            "COLUMNS": tiling.columns,
-            "PLANES": tiling.planes,
-            "POSITIONS": tiling.positions,
-            "PASSES": tiling.passes,
-            "STEPS": tiling.steps,
-            "ROUNDS": tiling.rounds,
-            "STAGES": STAGES,
-            "INTERLEAVE": layer.interleave,
-            "PHASED_AXES": sum(flag << axis for axis, flag in enumerate(phased)),
-            "CHANNEL_VECTORS": layer.vectors,
-            "MOST_CHANNELS": min(layer.channels, layer.chunk),
-            "RAGGED": layer.chunk < layer.channels < slabs * tiling.planes * layer.chunk,
             "REPAIR": layer.core.tf32x3 or absent,
             "RESIDENT": program.card.resident_blocks(THREADS, tiling.registers, shared),
         },
@@ -234,17 +287,14 @@ def _launch(
             "source_strides": source.steps,
             "result_strides": result.steps,
             "epilogue": params.epilogue(bias, relu),
-            "samples": problem.batch,
-            "box_samples": box.shape[0],
-            "sample_pitch": sample_pitch,
-            "positions": box.positions,
+            **slices,
             "channels": layer.channels,
             "slabs": slabs,
             "split_slabs": schedule.split_slabs,
             "split_stride": result.size,
             "column_blocks": Divisor(column_blocks),
             "bundles": Divisor(bundles),
-            "sample_boxes": Divisor(ceil_div(problem.batch, box.shape[0])),
+            "stretches": Divisor(ceil_div(slices["stacks"], box.stretch)),
             "source_aligned": source.vector(2, source_vector) == source_vector,
             "result_aligned": layer.channels_last and result.vector(2, 8) == result_vector,
         },

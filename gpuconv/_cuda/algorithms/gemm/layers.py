@@ -68,12 +68,25 @@ class Slide(NamedTuple):
         length = outputs + (self.taps - 1) // phases * self.shift
         return (phases, length) if phases * length <= self.taps * outputs else (self.taps, outputs)
 
+    def sites(self, outputs: int) -> int:
+        """The runs after that of the last tap are one site shorter."""
+        phases, length = self.runs(outputs)
+        return phases * (length - 1) + (self.taps - 1) % phases + 1
+
+
+class Pieces(NamedTuple):
+    """A piece is what one thread loads of one site."""
+
+    of_site: int
+    registers: int
+
 
 class Layer(NamedTuple):
     """All that the choice of kernels may depend on."""
 
     core: Core
     slides: tuple[Slide, ...]
+    transposed: bool
     upsampling: tuple[int, ...]
     channels_last: bool
     bundled: int
@@ -97,9 +110,13 @@ class Layer(NamedTuple):
         return 2 if self.core.tf32x3 or self.core.factor.itemsize == 8 else 1
 
     @property
+    def plane_channels(self) -> int:
+        return self.chunk // self.fold
+
+    @property
     def planes(self) -> int:
-        """Chunks at each position."""
-        return ceil_div(self.channels, self.chunk)
+        """Chunks at each site."""
+        return ceil_div(self.channels, self.plane_channels)
 
     @property
     def taps(self) -> int:
@@ -114,15 +131,41 @@ class Layer(NamedTuple):
         """Columns that lie between the cells of neighbouring rows, or 0 if there are many."""
         return 0 if self.channels_last or self.upsampling[-1] > 8 else self.upsampling[-1]
 
-    def position_cost(self, columns: int) -> float:
-        """Of staging a position, as a share of multiplying a row by so many columns."""
-        row_clocks = self.taps * columns * self.chunk / self.core.rate
-        return min(0.5, GEMM.chunk_clocks / row_clocks)
-
     @property
     def vectors(self) -> bool:
         """Whether the source has whole chunks of adjacent channels, if it is aligned."""
-        return self.channels_last and self.channels % self.chunk == 0
+        return self.channels_last and self.fold == 1 and self.channels % self.chunk == 0
+
+    def stores_directly(self, result_bytes: int) -> bool:
+        """Whether sums go from registers to a result of such cells."""
+        return self.interleave == 1 and result_bytes >= 4
+
+    def site_cost(self, rows: int) -> float:
+        """Of staging a site, as a share of the time of a block of so many rows."""
+        row_clocks = self.taps * min(self.columns, 64) * self.chunk / self.core.rate
+        return min(0.5, GEMM.chunk_clocks / row_clocks) / rows
+
+    def pieces(self, planes: int) -> Pieces:
+        """Of a slab of so many planes."""
+        if self.vectors:
+            return Pieces(planes, ceil_div(self.chunk * self.source_bytes, 4))
+        words = min(self.channels, self.plane_channels) * ceil_div(self.source_bytes, 4)
+        by_planes = self.channels_last and self.fold == 1
+        return Pieces(planes, words) if by_planes else Pieces(1, planes * words)
+
+    def stack_window(self, stack: int) -> tuple[int, int]:
+        """The taps over which the levels of a stack share lines of the halo, and those lines."""
+        if stack == 1:
+            return 1, 1
+        taps, stride, _ = self.slides[-2]
+        return taps, (stack - 1) * stride + taps
+
+    def stacked(self, stack: int) -> tuple[Slide, ...]:
+        """The windows of whole stacks."""
+        if stack == 1:
+            return self.slides
+        *outer, own, last = self.slides
+        return *outer, Slide(self.stack_window(stack)[1], stack * own.stride, 1), last
 
 
 def _chunk(core: Core) -> int:
@@ -139,17 +182,30 @@ def describe(problem: Problem, along: list[Sweep], core: Core, may_bundle: bool)
     most = may_bundle * (4 * chunk if wide else 8) // max(channels, filters * prod(upsampling))
     bundled = max(n for n in range(1, max(1, most) + 1) if problem.groups % n == 0)
     *slides, last = (Slide(axis.taps, axis.stride, axis.dilation) for axis, _, _ in along)
-    fold = max(1, min(chunk // power_of_two(bundled * channels), power_of_two(last.taps)))
-    return Layer(
-        core,
-        (*slides, Slide(ceil_div(last.taps, fold), last.stride, last.dilation * fold)),
-        upsampling,
-        problem.channels_last,
-        bundled,
-        bundled * channels,
-        bundled * filters,
-        fold,
-        source.itemsize,
-        problem.dtype.itemsize,
-        problem.sum_dtype,
-    )
+
+    def folded(fold: int) -> Layer:
+        return Layer(
+            core,
+            (*slides, Slide(ceil_div(last.taps, fold), last.stride, last.dilation * fold)),
+            problem.transposed,
+            upsampling,
+            problem.channels_last,
+            bundled,
+            bundled * channels,
+            bundled * filters,
+            fold,
+            source.itemsize,
+            problem.dtype.itemsize,
+            problem.sum_dtype,
+        )
+
+    most_folded = min(chunk, power_of_two(last.taps)) if bundled * channels < 2 * chunk else 1
+    return min((folded(1 << n) for n in range(most_folded.bit_length())), key=_row_clocks)
+
+
+def _row_clocks(layer: Layer) -> float:
+    """Folding multiplies fewer zeros for missing channels, but may stage a cell several times."""
+    sites = prod(slide.sites(8) / 8 for slide in layer.slides)
+    multiplying = layer.taps * min(layer.columns, 64) * layer.chunk / layer.core.rate
+    loads = layer.fold * layer.channels
+    return layer.planes * multiplying + sites * (layer.planes + loads / 4) * GEMM.chunk_clocks
