@@ -8,8 +8,8 @@
 // another block stages its own. The sums leave with their filters adjacent, for sum.cu to add.
 #include "wgrad_core.cuh"
 
-template <class Source>
-__device__ Array<Source> array_of(const Source* cells, const ArrayParams& p, Index first_channel) {
+template <class Stored>
+__device__ Array<Stored> array_of(const Stored* cells, const ArrayParams& p, Index first_channel) {
   return {cells, first_channel, p.channels, p.strides.channel, p.aligned};
 }
 

@@ -118,12 +118,13 @@ class TermBox {
 
   // The output at (y, x) of the box, if its lines are so long.
   __device__ Cell output(const Block& block, Index y, Index x, const Divisor& length) const {
-    Cell cell{start + x, block.group, 0, {}};
-    cell.point[Y] = top + y;
-    cell.point[X] = length.peel(cell.sample);
-    cell.sample += line;
+    Index lines = start + x;
+    Point at;
+    at[Y] = top + y;
+    at[X] = length.peel(lines);
+    lines += line;
 #pragma unroll
-    for (int a = Y - 1; a >= 0; --a) cell.point[a] = p.axes[a].out.peel(cell.sample);
-    return cell;
+    for (int a = Y - 1; a >= 0; --a) at[a] = p.axes[a].out.peel(lines);
+    return {lines, block.group, 0, at};
   }
 };

@@ -7,14 +7,14 @@
 
 constexpr Index PADDING = -highest<Index>() - 1;
 
-template <class Source>
+template <class Stored>
 struct Array {
-  const Source* __restrict__ cells;
+  const Stored* __restrict__ cells;
   Index first_channel, channels, channel_stride;
   Index aligned;  // whether 16 bytes of channels can move at once
 };
 
-template <class Source, Staging STAGING, bool IS_INPUT>
+template <class Stored, Staging STAGING, bool IS_INPUT>
 class Staged {
  public:
   static constexpr int PLANES = STAGING.channels / CHUNK, POSITIONS = STAGING.positions;
@@ -24,10 +24,10 @@ class Staged {
 
   // A rare pass takes the path that is quickest to compile.
   template <bool RARE>
-  __device__ void stage(const Array<Source>& array, unsigned count) {
+  __device__ void stage(const Array<Stored>& array, unsigned count) {
     if (RARE || (STAGING.vectors && !array.aligned)) {
       gather<1, 1, false>(array, count);
-    } else if constexpr (STAGING.vectors && is_half<Factor> && same<Source, Factor>) {
+    } else if constexpr (STAGING.vectors && is_half<Factor> && same<Stored, Factor>) {
       copy(array, count);
     } else {
       gather<STAGING.pieces, STAGING.piece_planes, STAGING.vectors>(array, count);
@@ -36,12 +36,12 @@ class Staged {
 
  private:
   // Beyond the last channel come copies of real ones, whose sums are never stored.
-  __device__ static Index channel_of(const Array<Source>& array, int n, int cells = 1) {
+  __device__ static Index channel_of(const Array<Stored>& array, int n, int cells = 1) {
     const Index channel = array.first_channel + n;
     return STAGING.ragged ? min(channel, array.channels - cells) : channel;
   }
 
-  __device__ void copy(const Array<Source>& array, unsigned count) {
+  __device__ void copy(const Array<Stored>& array, unsigned count) {
     constexpr int STEP = THREADS / PLANES;
     if (threadIdx.x >= STEP * PLANES) return;
     const int plane = threadIdx.x % PLANES;
@@ -51,21 +51,21 @@ class Staged {
     for (unsigned position = threadIdx.x / PLANES; position < count; position += STEP) {
       const Index offset = offsets[position];
       const bool real = offset != PADDING;
-      stage_cells<CHUNK>(reinterpret_cast<Source*>(to + position),
+      stage_cells<CHUNK>(reinterpret_cast<Stored*>(to + position),
                          address_if(real, array.cells, offset + channel), real);
     }
   }
 
-  using Loaded = Vector<Source, CHUNK>;
+  using Loaded = Vector<Stored, CHUNK>;
 
   template <bool ALIGNED>
-  __device__ static void load(Loaded& cells, const Array<Source>& array, Index offset, int plane) {
+  __device__ static void load(Loaded& cells, const Array<Stored>& array, Index offset, int plane) {
     if constexpr (ALIGNED) {
       cells = load_cells<CHUNK>(array.cells +
                                 settled(offset + channel_of(array, plane * CHUNK, CHUNK)));
     } else {
       const Index first = channel_of(array, plane * CHUNK);
-      const Source* from = array.cells + settled(offset + first * array.channel_stride);
+      const Stored* from = array.cells + settled(offset + first * array.channel_stride);
 #pragma unroll
       for (int i = 0; i < CHUNK; ++i) {
         cells[i] = *from;
@@ -87,42 +87,44 @@ class Staged {
   };
 
   // Where a lane's i-th piece of a warp's batch starts. Lanes take what is adjacent in the array.
-  template <int PIECES, int GROUP>
+  template <int PIECES, int PIECE_PLANES>
   __device__ static Spot spot(unsigned batch, int i) {
-    constexpr unsigned GROUPS = PLANES / GROUP;
+    constexpr unsigned POSITION_PIECES = PLANES / PIECE_PLANES;
     const unsigned lane = threadIdx.x % 32, n = (batch * PIECES + i) * 32 + lane;
-    if (CHANNELS_LAST) return {n / GROUPS, n % GROUPS * GROUP};
-    return {(batch / GROUPS * PIECES + i) * 32 + lane, batch % GROUPS * GROUP};
+    if (CHANNELS_LAST) return {n / POSITION_PIECES, n % POSITION_PIECES * PIECE_PLANES};
+    return {(batch / POSITION_PIECES * PIECES + i) * 32 + lane,
+            batch % POSITION_PIECES * PIECE_PLANES};
   }
 
-  // A piece is GROUP planes of one position. The loads of PIECES pieces are in flight before the
-  // first is waited for.
-  template <int PIECES, int GROUP, bool ALIGNED>
-  __device__ void gather(const Array<Source>& array, unsigned count) {
-    static_assert(PLANES % GROUP == 0);
+  // A piece is PIECE_PLANES planes of one position. The loads of PIECES pieces are in flight before
+  // the first is waited for.
+  template <int PIECES, int PIECE_PLANES, bool ALIGNED>
+  __device__ void gather(const Array<Stored>& array, unsigned count) {
+    static_assert(PLANES % PIECE_PLANES == 0);
 #pragma unroll 1
-    for (unsigned batch = threadIdx.x / 32; spot<PIECES, GROUP>(batch, 0).position < count;
+    for (unsigned batch = threadIdx.x / 32; spot<PIECES, PIECE_PLANES>(batch, 0).position < count;
          batch += THREADS / 32) {
-      Loaded pieces[PIECES][GROUP] = {};
+      Loaded pieces[PIECES][PIECE_PLANES] = {};
       Index own[PIECES];
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
-        const unsigned position = spot<PIECES, GROUP>(batch, i).position;
+        const unsigned position = spot<PIECES, PIECE_PLANES>(batch, i).position;
         own[i] = position < count ? offsets[position] : PADDING;
       }
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
         if (own[i] == PADDING) continue;
 #pragma unroll
-        for (int j = 0; j < GROUP; ++j)
-          load<ALIGNED>(pieces[i][j], array, own[i], spot<PIECES, GROUP>(batch, i).plane + j);
+        for (int j = 0; j < PIECE_PLANES; ++j)
+          load<ALIGNED>(pieces[i][j], array, own[i],
+                        spot<PIECES, PIECE_PLANES>(batch, i).plane + j);
       }
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
-        const auto [position, plane] = spot<PIECES, GROUP>(batch, i);
+        const auto [position, plane] = spot<PIECES, PIECE_PLANES>(batch, i);
         if (position >= count) break;
 #pragma unroll
-        for (int j = 0; j < GROUP; ++j) store(pieces[i][j], plane + j, position);
+        for (int j = 0; j < PIECE_PLANES; ++j) store(pieces[i][j], plane + j, position);
       }
     }
   }

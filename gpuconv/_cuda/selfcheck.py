@@ -40,7 +40,9 @@ def _trial(algorithm: str, problem: Problem, card: Card) -> tuple[Problem, tuple
         axes = Axis(9, 1).fit(0, 0), Axis(10, 1).fit(0, 0)
     trial = Problem("conv", axes, 2, 1, 24, 136, dtypes, precision=real.precision)
     if real.kind == "grad_weight":
-        trial = trial.but(kind="grad_weight")
+        # Only adjacent 16-bit channels are copied in the background.
+        copied = real.channels_last and dtype.itemsize == 2
+        trial = trial.but(kind="grad_weight", channels_last=copied)
     try:
         return trial, gemm.kernels(algorithm, real, card)
     except Unsupported:  # Then it only runs a rewritten form of the problem.

@@ -145,3 +145,21 @@ def test_the_first_use_finds_lanes_that_are_not_as_the_kernel_believes():
         pytest.raises(ValueError, match="algorithm='mma' cannot run"),
     ):
         case.run(case.operands(whole_numbers), device="cuda", algorithm="mma")
+
+
+@pytest.mark.slow
+def test_the_first_use_on_channels_last_arrays_tries_the_background_copies():
+    case = CASES["last"]
+    shifted = replacing("wgrad_loader.cuh", "offset + channel), real)", "offset), real)")
+    with (
+        simulated_gpu(mutate=shifted),
+        pytest.warns(RuntimeWarning, match="does not match"),
+        pytest.raises(ValueError, match="algorithm='mma' cannot run"),
+    ):
+        case.run(case.operands(whole_numbers), device="cuda", algorithm="mma")
+
+
+@on(SLOW_SIMULATOR, GPU)
+def test_a_stride_far_beyond_the_array(device):
+    case = _case("far", (2, 16, 5, 5, 5), (16, 16, 2, 2, 2), stride=2**20)
+    assert check_case(case, device)

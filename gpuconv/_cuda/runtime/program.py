@@ -138,7 +138,9 @@ class Program:
             return
         require(shared_bytes <= self.card.shared_per_block and blocks < 2**31)
         numbers = structs.numbers(params)
-        sizes = [max(t.size, len(t.extent) // t.dtype.itemsize) for t in tensors if t]
+        sizes = [
+            max(t.size, (t.extent.stop - t.extent.start) // t.dtype.itemsize) for t in tensors if t
+        ]
         indices = [n for n in numbers if not isinstance(n, np.ndarray)]
         values = [abs(n.value if isinstance(n, Divisor) else n) for n in indices]
         narrow = max(self.extent, extent, blocks * threads, *sizes, *values) < NARROW

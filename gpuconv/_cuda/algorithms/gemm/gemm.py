@@ -18,8 +18,8 @@ _FEW_COLUMNS = 32
 """Those of the narrowest tile of ``gemm.cu``."""
 _ONE_BLOCK = 128
 """Columns up to which ``halo.cu`` stages each cell only once."""
-_NEAR_TAPS = 3
-"""The largest dilation at which the taps of a weight gradient share enough of a halo."""
+_NEAR_SPAN = 7
+"""Up to here, the dilated taps of a weight gradient share enough of a halo."""
 _MANY_CHANNELS = 512
 """From here on, ``wgrad.cu`` would gather each cell for eight blocks or more."""
 
@@ -60,10 +60,12 @@ def _forward_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
 
 
 def _suits_wgrad(problem: Problem, core: Core) -> bool:
-    """Unless taps share little, or 16-bit cells serve so many products that packing them pays."""
-    far_taps = any(axis.taps > 1 and axis.dilation > _NEAR_TAPS for axis in problem.axes)
+    """Unless taps share little, channels fill little, or packing them pays."""
+    far_taps = any(axis.dilation > 1 and axis.span > _NEAR_SPAN for axis in problem.axes)
+    if core.factor.itemsize == 4:  # ``gemm.cu`` rounds its channels up to 4, not to 8.
+        return not far_taps and problem.channels > core.chunk
     wide = min(problem.channels, problem.filters) >= _MANY_CHANNELS
-    return not (far_taps or (wide and core.factor.itemsize == 2 and not problem.channels_last))
+    return not far_taps and (problem.channels_last or not wide)
 
 
 def _weight_gradient_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:

@@ -116,7 +116,7 @@ def schedule(layer: Layer, tiling: Tiling, image: Image, card: Card) -> Schedule
     return min(every, key=lambda one: one.total, default=None)
 
 
-class _Staged(NamedTuple):
+class _StagingWork(NamedTuple):
     """What it takes to stage one source's halo."""
 
     instructions: float
@@ -125,9 +125,9 @@ class _Staged(NamedTuple):
     waits: float
 
 
-def _staged(
+def _staging_work(
     layer: Layer, source: Source, staging: Staging, positions: float, run: int, warps: int
-) -> _Staged:
+) -> _StagingWork:
     """So many positions, of which a `run` are adjacent in a channels-first source."""
     chunk, channels = layer.core.chunk, min(staging.channels, source.channels)
     planes = staging.channels // chunk
@@ -136,13 +136,15 @@ def _staged(
     waste = (8 if source.vectors else 30) / (channels if layer.channels_last else run)
     read = positions * channels * (source.itemsize + waste)
     if source.copied:
-        return _Staged(tabulating + 10 * chunks, 9 * chunks + read / 128, read, 0.5)
+        return _StagingWork(tabulating + 10 * chunks, 9 * chunks + read / 128, read, 0.5)
     loads = 1 if source.vectors else chunk
     converting = chunk * (15 if layer.core.tf32x3 else 1.5)
     instructions = tabulating + chunks * (3 * loads + converting + 12 / staging.piece_planes)
     wavefronts = 4 * layer.parts + 1 / staging.piece_planes + (5 if source.vectors else 1.1 * chunk)
     batches = ceil_div(int(positions), 32 * staging.pieces) * planes // staging.piece_planes
-    return _Staged(instructions, chunks * wavefronts + read / 128, read, ceil_div(batches, warps))
+    return _StagingWork(
+        instructions, chunks * wavefronts + read / 128, read, ceil_div(batches, warps)
+    )
 
 
 def _box_work(layer: Layer, tiling: Tiling, image: Image, box: Box) -> Work:
@@ -151,10 +153,10 @@ def _box_work(layer: Layer, tiling: Tiling, image: Image, box: Box) -> Work:
     height, run = image.height / ceil_div(image.height, box.height), min(box.width, image.line)
     positions = (height + y.reach) * y.phases * box.places * x.phases
     both = (
-        _staged(layer, layer.input, tiling.input, positions, run * x.phases, warps),
-        _staged(layer, layer.gradient, tiling.gradient, height * box.width, run, warps),
+        _staging_work(layer, layer.input, tiling.input, positions, run * x.phases, warps),
+        _staging_work(layer, layer.gradient, tiling.gradient, height * box.width, run, warps),
     )
-    staged = _Staged(*map(sum, zip(*both, strict=True)))
+    staged = _StagingWork(*map(sum, zip(*both, strict=True)))
 
     # One warp's walk down the box. Terms on both sides of a line's end meet in some banks.
     walks, crossing = box.width // layer.depth * warps, min(1, (core.chunk - 1) / image.line)

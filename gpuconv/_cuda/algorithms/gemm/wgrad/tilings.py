@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from gpuconv._core.dtypes import FLOAT32, DType
+from gpuconv._core.dtypes import DType, is_half
 from gpuconv._core.geometry import ceil_div, power_of_two
 from gpuconv._core.problem import Problem
 from gpuconv._cuda.algorithms.gemm.cores import Core
@@ -27,8 +27,8 @@ _REPAIRED_TILES = 16
 """Of columns, that a thread can mark for the repair of TF32 parts."""
 _MOST_POSITIONS = 640
 """Of a box of terms."""
-_SITE_BYTES = 8
-"""For each position, with 64-bit indices."""
+_OFFSET_BYTES = 8
+"""For each position in the table of offsets, with 64-bit indices."""
 _USUAL_BOX, _USUAL_SIGNAL = (8, 48), (1, 256)
 """Boxes whose proportions decide how shared memory is divided."""
 
@@ -69,9 +69,8 @@ def describe(problem: Problem, core: Core) -> Layer:
 
     def source(channels: int, dtype: DType) -> Source:
         vectors = problem.channels_last and channels % core.chunk == 0
-        return Source(
-            channels, dtype.itemsize, vectors, vectors and dtype == core.factor != FLOAT32
-        )
+        verbatim = dtype == core.factor and is_half(dtype)
+        return Source(channels, dtype.itemsize, vectors, vectors and verbatim)
 
     return Layer(
         core,
@@ -202,7 +201,7 @@ def _tiling(layer: Layer, shape: Shape, occupancy: Occupancy, card: Card) -> Til
     height, width = _USUAL_BOX if y.count > 1 else _USUAL_SIGNAL
     spread = y.phases * (1 + y.reach / height) * x.phases * (1 + 2 * x.reach / width)
     cell_bytes = layer.core.factor.itemsize * layer.parts
-    input_bytes, gradient_bytes = (c * cell_bytes + _SITE_BYTES for c in (channels, filters))
+    input_bytes, gradient_bytes = (c * cell_bytes + _OFFSET_BYTES for c in (channels, filters))
     share = card.shared_per_multiprocessor // occupancy.resident - 1024
     room = min(share, card.shared_per_block) - 32  # Less the padding of two structs.
     terms = min(_MOST_POSITIONS, int(room / (gradient_bytes + spread * input_bytes)))
