@@ -9,6 +9,7 @@ from gpuconv._api.arguments import one_of
 from gpuconv._core.dtypes import (
     FLOAT32,
     FLOAT64,
+    DoesNotFit,
     DType,
     is_whole,
     real_dtype,
@@ -19,7 +20,6 @@ from gpuconv._core.problem import Precision
 
 from . import integers, planning, zeros
 from .devices import apart, can_read, module_of, on_gpu
-from .integers import DoesNotFit
 from .sliding import Border, Part, conjugated, flipped, parts, plan, real_parts, slide, unfilled
 from .weights import Weights, cast, in_float32_range, weights_of
 
@@ -59,7 +59,7 @@ def correlate(
     if planning.explaining():
         _explain(whole, kernel, precision, skip, as_float64, out)
     if is_whole(out.dtype):
-        return integers.correlate(whole, weights_of(kernel), precision, skip, fresh)
+        return integers.correlate(whole, kernel, precision, skip, fresh)
 
     dtype, weights, doubtful = _float_method(whole, kernel, precision, skip, as_float64)
     if weights is None and (doubtful or skip):

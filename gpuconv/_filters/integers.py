@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuconv._core.dtypes import FLOAT32, FLOAT64, INT64, DType, is_whole
+from gpuconv._core.dtypes import FLOAT32, FLOAT64, INT64, DoesNotFit, DType, is_whole, limits
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.problem import Precision
 from gpuconv._cuda.algorithms import truncate
 
 from . import zeros
 from .devices import launch, module_of, on_gpu
+from .ranges import Ends, ends_of, weights_and_ends
 from .sliding import Border, Part, parts, slide
 from .weights import Weights
 
@@ -29,10 +30,6 @@ _FFT_TAPS = 256
 """Smaller kernels gain nothing from an FFT in float64 (an estimate)."""
 
 
-class DoesNotFit(OverflowError):
-    """An integer result is beyond its dtype. Each adapter adds its own cure."""
-
-
 class _Range(NamedTuple):
     least: float
     most: float
@@ -45,7 +42,7 @@ class _Range(NamedTuple):
         """Whether truncation brings all of it, and a margin, into `dtype`. Bool holds anything."""
         if dtype.kind == "b":
             return True
-        low, high = _limits(dtype)
+        low, high = limits(dtype)
         return low - 1 < self.least - margin and self.most + margin < high + 1
 
     def misfit(self, dtype: DType) -> DoesNotFit:
@@ -55,28 +52,15 @@ class _Range(NamedTuple):
         )
 
 
-def _limits(dtype: DType) -> _Range:
-    if dtype.kind == "b":
-        return _Range(0, 1)
-    bits = 8 * dtype.itemsize
-    return (
-        _Range(0, 2**bits - 1)
-        if dtype.kind == "u"
-        else _Range(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-    )
-
-
 def _range_of(array: Any) -> _Range:
     return _Range(array.min().item(), array.max().item())
 
 
-def _cells_of(x: Any, fill: float, measured: bool) -> _Range:
-    """What a window may hold, zero included: by the dtype of `x`, or by its values."""
+def _cells_of(x: Any, fill: float, ends: Ends | None = None) -> _Range:
+    """What a window may hold, zero included: by the dtype of `x`, or by its `ends`."""
     if not (is_whole(x.dtype) and isfinite(fill)):
         return _Range(-inf, inf)
-    least, most = _limits(x.dtype)
-    if measured and x.size:
-        least, most = least and int(x.min()), int(x.max())
+    least, most = ends or limits(x.dtype)
     return _Range(min(least, fill, 0), max(most, fill, 0))
 
 
@@ -119,9 +103,10 @@ class _Method(NamedTuple):
     temporaries: int = 1
 
 
-def correlate(whole: Part, weights: Weights, precision: Precision, skip: bool, fresh: bool) -> None:
+def correlate(whole: Part, kernel: Any, precision: Precision, skip: bool, fresh: bool) -> None:
     """Fill an integer or bool `out`. Unless it is `fresh`, it is left as it was by an error."""
     x, border, out = whole
+    weights, ends = weights_and_ends(kernel, x, out.dtype)
     fill = border.fill.real if border.filled else 0
     exact = is_whole(x.dtype) and weights.whole and abs(fill) < 2**64 and fill == int(fill)
     border = Border(border.padding, border.mode, int(fill) if exact else fill)
@@ -129,11 +114,15 @@ def correlate(whole: Part, weights: Weights, precision: Precision, skip: bool, f
     if precision == "fast" and weights.taps <= _FFT_TAPS:
         precision = "full"
 
-    cells = _cells_of(x, border.fill.real, measured=x.itemsize > 2)
+    def measured() -> _Range:
+        readable = x.size and is_whole(x.dtype)
+        return _cells_of(x, border.fill.real, (ends or ends_of(x)) if readable else None)
+
+    cells = measured() if x.itemsize > 2 else _cells_of(x, border.fill.real)
     size, fits = _size_of(cells, weights), _surely_fits(cells, weights, out.dtype)
     if not fits and x.itemsize <= 2 and cells.least == 0 == weights.totals[0]:
         # One look at the data is cheaper than keeping every sum for a look.
-        fits = _surely_fits(_cells_of(x, fill, measured=True), weights, out.dtype)
+        fits = _surely_fits(measured(), weights, out.dtype)
 
     error, uniform = _error_of(size, weights), x.itemsize <= 2 or precision != "reproducible"
     if not exact and _LEAST_SLACK < error < 0.125 and not _cancel(cells, weights):

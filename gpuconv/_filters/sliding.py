@@ -162,7 +162,7 @@ def slide(
     out: Any,
     precision: Precision = "full",
     dilation: Shape | None = None,
-    bias: float | None = None,
+    bias: Any = None,
 ) -> None:
     """Correlate with a kernel of floats. The cast into `out` is the core's, which rounds."""
     kernel = apart(kernel, out) if border.filled else kernel
@@ -182,7 +182,7 @@ def _core(
     kernel: Any,
     precision: Precision,
     dilation: Shape | None = None,
-    bias: float | None = None,
+    bias: Any = None,
 ) -> Any:
     x, border, out = part
     order, planes, taps, spatial = _arrangement(x.shape, kernel.shape, tuple(border.padding))
@@ -200,7 +200,7 @@ def _core(
         conv,
         x,
         kernel,
-        None if bias is None else np.array([bias]),
+        bias,
         padding=padding,
         dilation=[dilation[axis] for axis in spatial] if dilation else 1,
         padding_mode=border.mode,

@@ -37,12 +37,17 @@ def slide_compact(
 ) -> None:
     """`slide`, without the zeros that cropping and dilation can leave out."""
     x, border, out = part
-    if weights.compact is None:
-        return slide(x, weights.cast(dtype), border, out, precision, None, bias)
-    kept, dilation, margins = weights.compact
-    sides = zip(border.padding, margins, strict=True)
-    padding = [(before - first, after - last) for (before, after), (first, last) in sides]
-    slide(x, kept.cast(dtype), border._replace(padding=padding), out, precision, dilation, bias)
+    kept, dilation = weights, None
+    if weights.compact:
+        kept, dilation, margins = weights.compact
+        sides = zip(border.padding, margins, strict=True)
+        padding = [(before - first, after - last) for (before, after), (first, last) in sides]
+        border = border._replace(padding=padding)
+    kernel, biases = kept.cast(dtype), None
+    if bias is not None:  # One upload serves both.
+        both = beside(np.append(kernel, bias), x)
+        kernel, biases = both[:-1].reshape(kernel.shape), both[-1:]
+    slide(x, kernel, border, out, precision, dilation, biases)
 
 
 def real_sums(part: Part, weights: Weights, dtype: DType, precision: Precision) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuconv._core.dtypes import FLOAT64, INT64, DType, is_whole, sum_dtype
+from gpuconv._core.dtypes import FLOAT64, INT64, DoesNotFit, DType, is_whole, sum_dtype
 from gpuconv._core.geometry import period
 from gpuconv._core.problem import Precision
 from gpuconv._filters import integers
@@ -122,5 +122,5 @@ def _around_fill(entire: Part, kernel: Any, precision: Precision) -> None:
             continue
         try:
             integers.store(sums, part.out)
-        except integers.DoesNotFit as error:
+        except DoesNotFit as error:
             raise OverflowError(f"{error}; {CURE}") from None
