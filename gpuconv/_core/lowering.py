@@ -1,6 +1,7 @@
 """Complex problems as real ones, so that no algorithm on either device knows about them."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Protocol
 
 from .dtypes import DType, real_dtype
@@ -10,6 +11,7 @@ _LARGEST_DOUBLED_WINDOW = 1 << 20
 """Terms of one output. It bounds scratch, and is part of the reproducible results' bits."""
 
 _View = Callable[[Any], Any]
+_Double = Callable[[Any, Any, int], None]
 
 
 class Allocator(Protocol):
@@ -63,13 +65,22 @@ def real_problem(problem: Problem) -> Problem:
 
 
 def run_complex(
-    problem: Problem, operands: Operands[Any], device: Device, view: _View = lambda _: None
+    problem: Problem,
+    operands: Operands[Any],
+    device: Device,
+    view: _View = lambda _: None,
+    double: _Double | None = None,
 ) -> None:
-    """`view` gives an array's parts as channels, if the device would rather not copy them."""
+    """`view` gives an array's parts as channels, if the device would rather not copy them.
+
+    `double` does the work of `_double_by_copies`, if the device has a quicker way.
+    """
     if len(_complex_factors(problem)) < 2:
         _run_by_parts(problem, operands, device)
     elif _as_channels(problem):
-        _run_as_channels(problem, operands, device, view)
+        _run_as_channels(
+            problem, operands, device, view, double or partial(_double_by_copies, device)
+        )
     else:
         _run_four_products(problem, operands, device)
 
@@ -118,8 +129,15 @@ def _run_four_products(problem: Problem, operands: Operands[Any], device: Device
         device.copy(term, result, negate=(part == "real") != problem.conjugate, add=True)
 
 
+def _double_by_copies(device: Device, weight: Any, matrices: Any, negated_row: int) -> None:
+    """Write each complex weight as ``[[re, im], [im, re]]``, with one row's `im` negated."""
+    for row in (0, 1):
+        device.copy(weight.real, matrices[:, row::2, row::2])
+        device.copy(weight.imag, matrices[:, row::2, 1 - row :: 2], negate=row == negated_row)
+
+
 def _run_as_channels(
-    problem: Problem, operands: Operands[Any], device: Device, view: _View
+    problem: Problem, operands: Operands[Any], device: Device, view: _View, double: _Double
 ) -> None:
     """Make each channel two, and each weight the matrix ``[[re, -im], [im, re]]``.
 
@@ -131,10 +149,7 @@ def _run_as_channels(
 
     def doubled_weight() -> Any:
         matrices = device.empty(real.shapes.weight, real.dtype)
-        for row in (0, 1):
-            device.copy(operands.weight.real, matrices[:, row::2, row::2])
-            corner = matrices[:, row::2, 1 - row :: 2]
-            device.copy(operands.weight.imag, corner, negate=row == negated_row)
+        double(operands.weight, matrices, negated_row)
         return matrices
 
     weight = device.derived(operands.weight, ("doubled", negated_row, real.dtype), doubled_weight)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpuconv._core import algorithm, caches
@@ -14,7 +15,18 @@ from gpuconv._cuda.model import WORTH_A_KERNEL_SECONDS, Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.tensor import Tensor
 
-from . import casting, copy, direct, favourite, fold, fourier, irregular, missing, separable
+from . import (
+    casting,
+    copy,
+    direct,
+    doubling,
+    favourite,
+    fold,
+    fourier,
+    irregular,
+    missing,
+    separable,
+)
 from .gemm import gemm
 from .strip import strip
 from .task import GpuAlgorithm, Task
@@ -67,7 +79,8 @@ class Recorder:
             return
         match rung(problem):
             case "complex":
-                run_complex(problem, operands, self, Tensor.parts_as_channels)
+                double = partial(doubling.record, program)
+                run_complex(problem, operands, self, Tensor.parts_as_channels, double)
             case "circular":
                 self.run(*as_circular_convolution(problem, operands))
             case "folded":
