@@ -107,12 +107,17 @@ template <class To, class From>
 __device__ To saturate(From value) {
   if constexpr (is_float<To> || same<To, From>) {
     return convert<To>(value);
+  } else if constexpr (is_float<From> && sizeof(To) <= 2) {
+    // These saturate too. They make a NaN 0 or the lowest int, and either will do without a sign.
+    const auto wide = convert<Either<is_half<From>, float, From>>(value);
+    const int whole = same<From, double> ? __double2int_rn(wide) : __float2int_rn(wide);
+    if (lowest<To>() < 0 && wide != wide) return To(0);
+    return To(min(max(whole, int(lowest<To>())), int(highest<To>())));
   } else if constexpr (is_float<From>) {
-    using Exact = Either<same<From, double> || (sizeof(To) > 2), double, float>;  // for both limits
-    const Exact whole = rint(convert<Exact>(value));
+    const double whole = rint(convert<double>(value));
     if (whole != whole) return To(0);
-    if (whole <= Exact(lowest<To>())) return lowest<To>();
-    return whole >= Exact(highest<To>()) ? highest<To>() : To(whole);
+    if (whole <= double(lowest<To>())) return lowest<To>();
+    return whole >= double(highest<To>()) ? highest<To>() : To(whole);
   } else {
     if (!same<From, uint64_t> && int64_t(value) < 0) {
       return int64_t(value) < int64_t(lowest<To>()) ? lowest<To>() : To(value);

@@ -15,13 +15,12 @@ constexpr int cell_under(Slide s, int output, int tap) {
   return (output * s.stride + tap * s.dilation + s.shift) / s.up;
 }
 
-// The tap with which an output reads a cell, or -1.
+// The tap with which an output would read a cell, and whether the window has such a tap.
 constexpr int tap_over(Slide s, int output, int cell) {
   const int distance = cell * s.up - output * s.stride - s.shift;
-  return distance < 0 || distance % s.dilation || distance / s.dilation >= s.taps
-             ? -1
-             : distance / s.dilation;
+  return distance % s.dilation ? -1 : distance / s.dilation;
 }
+constexpr bool is_tap(Slide s, int tap) { return unsigned(tap) < unsigned(s.taps); }
 
 // Calls `visit(0)` to `visit(N - 1)`, unrolled, so that arrays indexed by it stay in registers.
 template <int N, class Visit>

@@ -51,7 +51,7 @@ __device__ inline void add_patch(Sum (&sums)[SUMS], const Source* source, const 
 #pragma unroll
     for (int n = 0; n < Y.outputs * X.outputs; ++n) {
       const int y = n / X.outputs, x = n % X.outputs, tap_y = tap_over(Y, y, row);
-      if (tap_y < 0 || !(WHOLE_PATCHES || (y < rows && x < columns))) continue;
+      if (!is_tap(Y, tap_y) || !(WHOLE_PATCHES || (y < rows && x < columns))) continue;
 #pragma unroll
       for (int i = 0; i < THREAD_FILTERS * X.taps; ++i) {
         const int f = i / X.taps, tap_x = i % X.taps;

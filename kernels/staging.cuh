@@ -126,6 +126,7 @@ struct Span {
   __device__ bool is_near(Mode mode) const {
     return mode == Mode::zeros || (origin > -size && end < 2 * size);
   }
+  __device__ bool holds(int cells) const { return origin >= 0 && origin + cells <= min(size, end); }
   template <Mode MODE>
   __device__ Index cell(int at) const {
     return MODE == Mode::zeros ? origin + at : near_cell(origin + at, size, MODE);
@@ -175,21 +176,74 @@ __device__ void stage_columns(To* tile, const From* array, Span rows, Span colum
   }
 }
 
+// Whether copies pass through registers. Then a batch may also ask for some beyond the box.
+template <Layout L, class To, class From>
+constexpr bool BATCHED = !same<To, From> || !in_background<L.copy.plane * L.copy.x, From>;
+
+// Starts the copies that lie wherever `column(Box)(y)` says, except for the columns `skipped(x)`.
+template <Layout L, bool ZEROS, class To, class From, class Column, class Skipped>
+__device__ void stage_copies(To* tile, const From* array, From absent, Column column,
+                             Skipped skipped) {
+  constexpr int COPY = L.copy.plane * L.copy.x;
+  // From a thread's first row, the others are a constant away.
+  const auto target = [tile, first = Copier<L>().row(0)](const Box& top, int y) {
+    return tile + opaque(place<L>(top) + first * L.row_pitch) + (y - first) * L.row_pitch;
+  };
+  if constexpr (BATCHED<L, To, From>) {
+    const auto load = [&](const Box& top) {
+      return [&, find = column(top)](int y) {
+        const auto [offset, real] = find(y);
+        return load_cells_if<COPY>(real, array + settled(offset), absent);
+      };
+    };
+    walk_in_batches<L>(load, [&](const Box& top, int y, const Vector<From, COPY>& cells) {
+      if (skipped(top.x)) return;
+      store_cells<COPY>(target(top, y), [&](int i) { return convert<To>(cells[i]); });
+    });
+  } else {
+    walk<L>([&](const Box& top) {
+      return [&, top, find = column(top)](int y) {
+        const auto [offset, real] = find(y);
+        if (skipped(top.x)) return;
+        if (ZEROS || real) {
+          stage_cells<COPY>(target(top, y), address_if(real, array, offset), real);
+        } else {
+          store_cells<COPY>(target(top, y), [&](int) { return absent; });
+        }
+      };
+    });
+  }
+}
+
 // Starts copying a box into `tile`, converting if the types differ. `plane(Box)` gives a `Plane`.
 // The padding mode is applied here, once, so that the loops that read the tile need not know it.
 template <Layout L, Outside OUTSIDE, class To, class From, class Locate>
 __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, Locate plane) {
-  constexpr int COPY = L.copy.plane * L.copy.x;
   constexpr Mode Y_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(Y_AXIS);
   constexpr Mode X_MODE = OUTSIDE == Outside::zeros ? Mode::zeros : mode_of(X_AXIS);
   constexpr bool ZEROS = OUTSIDE == Outside::zeros || OUTSIDE == Outside::padding;
-  constexpr bool BATCHED = !same<To, From> || !in_background<COPY, From>;
   // A copy is wholly inside the array or wholly outside: its width divides the array's. Outside,
   // a padding mode scatters its cells, so those are fetched one by one afterwards.
   constexpr bool SCATTERS = X_MODE != Mode::zeros && L.copy.x > 1;
   const From absent = ZEROS                        ? From{}
                       : OUTSIDE == Outside::lowest ? lowest<From>()
                                                    : largest<From>();
+
+  // Most boxes of a large image are clear of its edges, where many narrow copies need no checks.
+  constexpr bool MANY_COPIES = L.extent.plane == 1 && Copier<L>::COLUMNS * Copier<L>::TRIPS.y > 16;
+  if (MANY_COPIES && rows.holds(L.extent.y) && columns.holds(L.extent.x) &&
+      plane(Box{0, L.extent.channel - 1, 0, 0}).real) {
+    const auto column = [&](const Box& top) {
+      const Index offset =
+          plane(top).offset + (columns.origin + top.x) * columns.stride + rows.origin * rows.stride;
+      return [=, offset = settled(offset)](int y) {
+        return Plane{offset + y * rows.stride,
+                     !BATCHED<L, To, From> ||
+                         (top.x < L.extent.x && top.channel < L.extent.channel && y < L.extent.y)};
+      };
+    };
+    return stage_copies<L, ZEROS>(tile, array, absent, column, [](int) { return false; });
+  }
 
   const auto is_scattered = [&](int x) {
     return SCATTERS && columns.has<X_MODE>(x) && !columns.has(x);
@@ -204,32 +258,7 @@ __device__ void stage_box(To* tile, const From* array, Span rows, Span columns, 
     };
   };
   const bool near = rows.is_near(Y_MODE) && columns.is_near(X_MODE);
-  if constexpr (BATCHED) {
-    const auto load = [&](const Box& top) {
-      return [&, find = column(top)](int y) {
-        const auto [offset, real] = find(y);
-        return load_cells_if<COPY>(real, array + settled(offset), absent);
-      };
-    };
-    const auto store = [&](const Box& top, int y, const Vector<From, COPY>& cells) {
-      if (is_scattered(top.x)) return;
-      store_cells<COPY>(tile + place<L>(top) + y * L.row_pitch,
-                        [&](int i) { return convert<To>(cells[i]); });
-    };
-    if (near) walk_in_batches<L>(load, store);
-  } else if (near) {
-    walk<L>([&](const Box& top) {
-      return [&, top, find = column(top), first = tile + place<L>(top)](int y) {
-        const auto [offset, real] = find(y);
-        if (is_scattered(top.x)) return;
-        if (ZEROS || real) {
-          stage_cells<COPY>(first + y * L.row_pitch, address_if(real, array, offset), real);
-        } else {
-          store_cells<COPY>(first + y * L.row_pitch, [&](int) { return absent; });
-        }
-      };
-    });
-  }
+  if (near) stage_copies<L, ZEROS>(tile, array, absent, column, is_scattered);
 
   if constexpr (X_MODE != Mode::zeros || Y_MODE != Mode::zeros) {
     const auto copy_from = [&](Index position) {  // The first copy from there on.

@@ -92,10 +92,10 @@ template <class Visit>
 __device__ void each_reader(int plane, int row, Visit visit) {
   unrolled<Z.outputs>([&](int z) {
     const int tap_z = tap_over(Z, z, plane);
-    if (tap_z < 0) return;
+    if (!is_tap(Z, tap_z)) return;
     unrolled<Y.outputs>([&](int y) {
       const int tap_y = tap_over(Y, y, row);
-      if (tap_y >= 0) visit(z, y, (tap_z * Y.taps + tap_y) * X.taps);
+      if (is_tap(Y, tap_y)) visit(z, y, (tap_z * Y.taps + tap_y) * X.taps);
     });
   });
 }

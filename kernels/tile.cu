@@ -7,7 +7,8 @@
 // loads each source row into registers once and applies every tap that reads it. Transposed, its
 // cells cover all stride phases, and which taps land on which is known at compile time.
 //
-// With TAP_BLOCKS, a window too long for shared memory is staged X.taps taps at a time.
+// With TAP_BLOCKS, a window too long for shared memory is staged X.taps taps at a time. With
+// REPAIRS_NANS, the result is already written, and only the tiles that hold a NaN are done again.
 //
 // Each cell meets its terms in the reproducible order, provided that CHANNELS is 1 or each channel
 // is staged once, that Y.taps is 1 under TAP_BLOCKS, and that the sum is one run.
@@ -184,7 +185,7 @@ struct Patch {
 #pragma unroll
     for (int y = 0; y < Y.outputs; ++y) {
       const int tap_y = tap_over(Y, y, row);
-      if (tap_y < 0) continue;
+      if (!is_tap(Y, tap_y)) continue;
 #pragma unroll
       for (int f = 0; f < THREAD_FILTERS; ++f) {
         const Row<WEIGHTS, WEIGHTED ? TAPS : 0, Sum> taps(
@@ -229,10 +230,9 @@ __device__ void send(T* array, const Strides& strides, const T* staged, const Pa
   walk<L>([&](const Box& at) {
     const Index rows = tile.in_result(p, at) ? p.extents[Y_AXIS] - tile.corner[Y_AXIS] : 0;
     return [&, at, rows, top = settled(strides(tile.result_cell(p, at)))](int y) {
-      if (y >= rows) return;
       const auto cells = load_cells<COPY>(staged + place<L>(at) + y * L.row_pitch);
-      store_cells<COPY>(array + (top + y * strides.spatial[Y_AXIS]),
-                        [&](int i) { return cells[i]; });
+      T* to = array + settled(top + y * strides.spatial[Y_AXIS]);
+      if (y < rows) store_cells<COPY>(to, [&](int i) { return cells[i]; });
     };
   });
 }
@@ -261,26 +261,44 @@ __device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, 
   }
 }
 
-// A transposed tile has zeros where no window is, and a last block of taps has zeros for weights.
-// Inf turns those into NaN. So a NaN, which is rare, is worked out again by the definition.
-__device__ inline void recompute_nans(Result* staged, const Source* source, const Weight* weight,
-                                      const Bias* bias, const Params& p, const Tile& tile) {
+// Deals the block's cells of the result to its threads, and calls `visit(at)` for each.
+template <class Visit>
+__device__ void each_result(const Params& p, const Tile& tile, Visit visit) {
   constexpr Box ALL = RESULT.extent;
 #pragma unroll 1
   for (unsigned n = threadIdx.x; n < ALL.plane * ALL.channel * ALL.y * ALL.x; n += THREADS) {
     unsigned rest = n;
     const int x = peel(rest, ALL.x), y = peel(rest, ALL.y), channel = peel(rest, ALL.channel);
     const Box at{int(rest), channel, y, x};
-    if (!tile.in_result(p, at) || !is_nan(staged[place<RESULT>(at)])) continue;
-    const Cell cell = tile.result_cell(p, at);
-    staged[place<RESULT>(at)] = p.epilogue(p.convolution.sum<true>(source, weight, cell),
-                                           p.epilogue.bias_of(bias, cell.group, cell.channel));
+    if (tile.in_result(p, at)) visit(at);
   }
 }
 
+// A transposed tile has zeros where no window is, and a last block of taps has zeros for weights.
+// Inf turns those into NaN. So a NaN, which is rare, is worked out again by the definition.
+__device__ inline void recompute_nans(Result* staged, const Source* source, const Weight* weight,
+                                      const Bias* bias, const Params& p, const Tile& tile) {
+  each_result(p, tile, [&](const Box& at) {
+    if (!is_nan(staged[place<RESULT>(at)])) return;
+    const Cell cell = tile.result_cell(p, at);
+    staged[place<RESULT>(at)] = p.epilogue(p.convolution.sum<true>(source, weight, cell),
+                                           p.epilogue.bias_of(bias, cell.group, cell.channel));
+  });
+}
+
+// Whether an earlier launch has left a NaN among the block's results.
+__device__ inline bool holds_nan(const Result* result, const Params& p, const Tile& tile) {
+  bool found = false;
+  each_result(p, tile, [&](const Box& at) {
+    found |= is_nan(result[p.result_strides(tile.result_cell(p, at))]);
+  });
+  return __syncthreads_or(found);
+}
+
 __device__ inline Result result_of(const Params& p, State state, const Cell& cell, Sum bias) {
-  return WEIGHTED ? p.epilogue(value_of(state), bias)
-                  : p.pooling.result(p.convolution.window, state, cell.point);
+  if (RELU) return p.epilogue(value_of(state), bias);
+  if (WEIGHTED) return saturate<Result>(BIASED ? value_of(state) + bias : value_of(state));
+  return p.pooling.result(p.convolution.window, state, cell.point);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -292,6 +310,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Window& window = p.convolution.window;
   const Tile tile(p);
   if (unneeded(flag) || tile.plane >= p.planes) return;
+  if (REPAIRS_NANS && !holds_nan(result, p, tile)) return;
 
   unsigned thread = threadIdx.x % WORKERS;
   const int plane = peel(thread, PLANES), x = peel(thread, X.threads), y = peel(thread, Y.threads);
@@ -331,7 +350,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int f = 0; f < THREAD_FILTERS; ++f) {
       const Cell cell = tile.result_cell(p, corner);
       const Index filter = min(cell.channel + f, p.filters - 1);
-      biases[f] = WEIGHTED ? p.epilogue.bias_of(bias, cell.group, filter) : 0;
+      biases[f] = BIASED ? p.epilogue.bias_of(bias, cell.group, filter) : 0;
     }
     bool saw_nan = false;
     emit(

@@ -290,7 +290,8 @@ def convolve(
 
     ``OverlapSave(as_convolution(problem), cells)`` tells the cost and the scratch beforehand. NaN
     in the data stays in its windows. The answer, a 0-d array, says whether all is right: it is not
-    after an Inf, an overflow, or a NaN in the weight. `settle` waits for spectra that will be kept.
+    after an Inf, an overflow, or a NaN in the weight. Then every output that is wrong is a NaN.
+    `settle` waits for spectra that will be kept.
     """
     if problem.kind == "grad_input":
         flipped = operands.weight[(..., *[slice(None, None, -1)] * problem.rank)]
@@ -298,8 +299,8 @@ def convolve(
     elif problem.kind == "grad_weight":
         operands = swap_operands(operands)
     tiling, all_right = OverlapSave(as_convolution(problem), cells), True
-    may_hold_nan = not is_whole(operands.x.dtype)
-    clean = (lambda held: xp.where(xp.isnan(held), 0, held)) if may_hold_nan else None
+    in_floats = not is_whole(operands.x.dtype)
+    clean = (lambda held: xp.where(xp.isfinite(held), held, 0)) if in_floats else None
 
     def transform(weight: Any) -> Any:
         spectra = tiling.spectra(xp, weight)
@@ -314,22 +315,26 @@ def convolve(
         for block in cut((samples, *outputs), (tiling.shape[0], *tiling.shape[3:])):
             n, *cells_of_y = slices(block)
             sums = tiling.sums(xp, operands.x[n, g], weight, spectra, block[1:], clean)
-            all_right = xp.isfinite(sums).all() & all_right
-            if may_hold_nan:
+            marked = ~xp.isfinite(sums).all()
+            all_right = ~marked & all_right
+            if in_floats:
                 axes = list(map(Axis.part, tiling.problem.axes, block[1:]))
-                sums = xp.where(_holds_nan(xp, operands.x[n, g], axes), xp.nan, sums)
+                windows, infinite = _non_finite_windows(xp, operands.x[n, g], axes)
+                marked, all_right = marked | windows, ~infinite & all_right
+            sums = xp.where(marked, xp.nan, sums)
             if operands.bias is not None:
                 sums = sums + operands.bias[(g, k, *[None] * problem.rank)].astype(sums.dtype)
             operands.y[(n, g, k, *cells_of_y)] = xp.maximum(sums, 0) if problem.relu else sums
     return all_right
 
 
-def _holds_nan(xp: Any, x: Any, axes: Sequence[Axis]) -> Any:
-    """``(N, G, 1, *out)``: which of these windows hold a NaN in any channel."""
+def _non_finite_windows(xp: Any, x: Any, axes: Sequence[Axis]) -> tuple[Any, Any]:
+    """``(N, G, 1, *out)``: which of these windows hold a NaN or an Inf; and whether any is Inf."""
     patch = Patch(axes)
-    found = xp.zeros((*x.shape[:2], 1, *patch.shape), bool)
+    found, infinite = xp.zeros((*x.shape[:2], 1, *patch.shape), bool), False
     for channels in cut(box(x.shape[2:3]), (max(1, _MASKED_CELLS // found.size),)):
         some = x[:, :, slices(channels)[0]]
         patch.fill(some, held := xp.empty((*some.shape[:3], *patch.shape), x.dtype))
-        found |= xp.isnan(held).any(axis=2, keepdims=True)
-    return window_sums(found, patch.axes)
+        found |= ~xp.isfinite(held).all(axis=2, keepdims=True)
+        infinite = xp.isinf(held).any() | infinite
+    return window_sums(found, patch.axes), infinite

@@ -56,6 +56,8 @@ LAYERS = [
     *_filter("15x15", (15, 15)),
     *_filter("z", (9, 1, 1)),
     *_filter("signal", (101,)),
+    *_filter("short_signal", (13,), padding_mode="symmetric"),
+    *_filter("complex", (7, 7), "complex64")[:1],
 ]
 
 

@@ -12,7 +12,7 @@ from tests.api import test_extreme_values as extreme
 from tests.simulator import replacing, simulated_gpu
 from tests.support.checking import check_algorithms, check_case
 from tests.support.matrix import BY_NAME
-from tests.support.picks import by_model, for_large_problems, labelled
+from tests.support.picks import WITH_AN_INTERIOR, by_model, for_large_problems, labelled
 
 
 class Planted(NamedTuple):
@@ -55,6 +55,15 @@ FAULTS = {
     "staging_takes_wide_padding_for_narrow": Planted(
         "staging.cuh", "(origin > -size && end < 2 * size)", "true",
         "conv-filter_wide_padding", "tile", f"{WRONG}|out of bounds", pick=by_model),
+    "staging_takes_an_edge_for_the_interior": Planted(
+        "staging.cuh", "origin >= 0 && origin + cells", "origin + cells",
+        "conv-filter_tiles", "tile", f"{WRONG}|out of bounds", pick=WITH_AN_INTERIOR),
+    "staging_misplaces_the_interior": Planted(
+        "staging.cuh", "(columns.origin + top.x) * columns.stride", "top.x * columns.stride",
+        "conv-filter_tiles_uint16", "tile", WRONG, pick=WITH_AN_INTERIOR),
+    "doubling_negates_the_other_row": Planted(
+        "doubling.cu", "row == p.negated_row", "row != p.negated_row",
+        "conv-complex64", "direct", WRONG),
     "strip_reads_past_a_row": Planted(
         "strip.cuh", "real && place.real);", "real);",
         "conv-depthwise_planes", "strip", "out of bounds|race"),

@@ -8,7 +8,8 @@ from tests.api import test_extreme_values as extreme
 from tests.support.case import Case, whole_numbers
 from tests.support.checking import check_algorithms, check_case
 from tests.support.devices import on_each_device
-from tests.support.picks import labelled
+from tests.support.matrix import select
+from tests.support.picks import WITH_AN_INTERIOR, labelled
 
 STRIDED = {"stride": (2, 3), "dilation": (2, 2), "padding": [(3, 1), (5, 2)]}
 MAPPED = {"dilation": (1, 4), "padding": (2, 9), "padding_mode": "reflect"}
@@ -50,3 +51,8 @@ def test_the_taps_that_fill_a_last_block_add_nothing_to_infinite_cells(device, c
     longest_blocks = arrangements(case, device)[-1]
     assert longest_blocks.startswith("taps=")
     assert check_algorithms(case, device, trials, ["tile"], labelled(longest_blocks))
+
+
+@on_each_device("case", select("conv-filter_tiles", "conv-filter_tiles_uint16"), numpy=False)
+def test_a_tile_that_is_clear_of_the_edges(device, case):
+    assert check_case(case, device, ["tile"], pick=WITH_AN_INTERIOR)

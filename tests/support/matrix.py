@@ -131,6 +131,9 @@ conv("depthwise_z", (1, 2, 21, 1, 6, 7), (2, 1, 5, 1, 1, 1), groups=2, **padded(
 # One-channel filters. A GEMM wastes most of its tile on these, which the simulator pays for, so
 # the largest are "reproducible", which no GEMM accepts.
 conv("filter_reflect", (1, 1, 53, 141), (1, 1, 4, 5), quick="yx", **padded("same", "reflect"))
+conv("filter_tiles", (1, 1, 99, 395), (1, 1, 4, 3), padding=(2, 1), bias=True)
+conv("filter_tiles_uint16", (1, 1, 99, 395), (1, 1, 3, 3), "uint16 float64", out="int16",
+     **padded(1, "symmetric"))
 conv("filter_31x33", (1, 1, 11, 20), (1, 1, 31, 33), **padded("same", "symmetric"))
 conv("filter_31x33_tiles", (1, 1, 70, 140), (1, 1, 31, 33), padding=3, **REPRODUCIBLE)
 conv("filter_row", (1, 1, 20, 300), (1, 1, 1, 41), **padded("same", "replicate"))

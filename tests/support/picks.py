@@ -50,3 +50,7 @@ def labelled(*parts):
         return list(found.values())
 
     return pick
+
+
+WITH_AN_INTERIOR = labelled("thread=1x4x8", "block=1x1x1x32x128")
+"""A usual tile of large images. In "filter_tiles", one of them is clear of all edges."""

@@ -1,5 +1,6 @@
 """Large windows by FFT under "fast": `_core.fft` on CuPy arrays, with an exact standby."""
 
+from math import nan
 from typing import Any
 
 from gpuconv._core import fft
@@ -26,17 +27,19 @@ def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
     # A transform reads and writes its cells once an axis, and about twice more to pad and scale.
     cells = plan.transformed * 2 * (problem.rank + 2) + plan.multiplied * 8
     seconds = cells * problem.sum_dtype.itemsize / program.card.bandwidth / EFFICIENCY["memory"]
-    alarm = program.empty((1,), INT32)
+    flag = program.empty((1,), INT32)
 
-    def convolve(gpu: Runtime, spoilt: Any, *arrays: Any) -> None:
+    def convolve(gpu: Runtime, needs_repair: Any, *arrays: Any) -> None:
+        views = Operands(*arrays)
         if gpu.capturing():  # A graph would outlive CuPy's temporaries and cuFFT's plans.
-            spoilt[...] = 1
+            getattr(views, problem.result)[...] = nan
+            needs_repair[...] = 1
             return
-        spoilt[...] = ~fft.convolve(gpu.cupy, problem, Operands(*arrays), _CELLS, gpu.synchronise)
+        needs_repair[...] = ~fft.convolve(gpu.cupy, problem, views, _CELLS, gpu.synchronise)
 
-    program.call(convolve, (alarm, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
-    # An Inf spreads over a whole transform, so then it is all done again exactly.
-    with program.only_if(alarm):
+    program.call(convolve, (flag, *operands), seconds + (1 + plan.steps) * ARRAY_STEP_SECONDS)
+    # What an Inf or an overflow decides has been left as NaN.
+    with program.repairing_nans(flag):
         exact = tile.ALGORITHM, split.ALGORITHM, gemm.ALGORITHMS["gemm"], direct.ALGORITHM
         build_cheapest(exact, Task(program, problem, operands))
 

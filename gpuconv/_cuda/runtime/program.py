@@ -87,6 +87,10 @@ class Program:
         return [step for step in self.steps if isinstance(step, Launch)]
 
     @property
+    def repairs_nans(self) -> bool:
+        return self._flag is not None
+
+    @property
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps)
 
@@ -108,8 +112,11 @@ class Program:
         self._deriving = outer
 
     @contextmanager
-    def only_if(self, flag: Tensor) -> Iterator[None]:
-        """Launches recorded inside do nothing unless an earlier step has set `flag`."""
+    def repairing_nans(self, flag: Tensor) -> Iterator[None]:
+        """Launches recorded inside do nothing unless an earlier step has set `flag`.
+
+        That step has written the result, and all but its NaNs may stay as they are.
+        """
         self._flag, first = flag, len(self.steps)
         yield
         self._flag = None

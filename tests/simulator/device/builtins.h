@@ -56,6 +56,13 @@ inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 inline double __longlong_as_double(long long x) { return __builtin_bit_cast(double, x); }
 inline float __double2float_rz(double x) { return simulator::round_toward_zero(x); }
 
+// These saturate. A NaN becomes the lowest int from a double, and 0 from a float.
+inline int __double2int_rn(double x) {
+  if (x >= 0x1p31 - 1) return 0x7fffffff;
+  return x > -0x1p31 ? int(__builtin_rint(x)) : -0x7fffffff - 1;
+}
+inline int __float2int_rn(float x) { return x == x ? __double2int_rn(x) : 0; }
+
 inline float __fmul_rz(float a, float b) {
   const double exact = double(a) * b;
   const float nearest = float(exact);

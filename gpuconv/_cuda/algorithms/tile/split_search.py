@@ -90,7 +90,8 @@ class Search:
         """For large planes and for small ones. The first has a twin for arrays that suit it."""
         problem = self.problem
         one_plane = problem.groups == problem.channels == problem.filters == 1
-        large, _, small = typical_sizes(one_plane, problem.axes[-2] == still(1))
+        large, *others = typical_sizes(one_plane, problem.axes[-2] == still(1))
+        small = min(others, key=lambda size: prod(size.extents))
         source, gradient = (one._replace(along_x=1) for one in (self.source, self.gradient))
         any_size = replace(self, source=source, gradient=gradient, may_be_whole=False)
         twin = self._like_the_best_for(large) if self.gradient.along_x > 1 else None

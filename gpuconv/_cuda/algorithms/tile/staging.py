@@ -196,18 +196,20 @@ class Typical(NamedTuple):
     extents: tuple[int, int]
 
 
-def typical_sizes(one_plane: bool, one_row: bool) -> list[Typical]:
-    """Large, medium and small: for a filter of one plane, or for a layer of many."""
+def typical_sizes(one_plane: bool, one_row: bool, one_group: bool = False) -> list[Typical]:
+    """Three, the largest first: for a filter of one plane, or for a layer of many."""
     if one_row:
         sizes = (
-            ((1, 1 << 22), (1, 1 << 15), (1024, 512))
+            ((1, 1 << 22), (1024, 512), (1, 1 << 15))
             if one_plane
             else ((32, 1536), (32, 192), (64, 48))
         )
         return [Typical(samples, (1, length)) for samples, length in sizes]
     if one_plane:  # Narrow, so that the rows of a volume fill the first's tiles too.
         return [Typical(1, (4096, 640)), Typical(1, (768, 640)), Typical(1024, (32, 32))]
-    return [Typical(32, (128, 128)), Typical(32, (28, 28)), Typical(64, (14, 14))]
+    # One group may come with one sample, and its width need suit no wide tile.
+    large = Typical(1, (4096, 160)) if one_group else Typical(32, (128, 128))
+    return [large, Typical(32, (28, 28)), Typical(64, (14, 14))]
 
 
 def thread_grids(

@@ -59,8 +59,10 @@ def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
         )
         for name, view in _arrangements(problem, operands)
     ]
-    one_plane = problem.groups == problem.filters == problem.channels == 1
-    sizes = typical_sizes(one_plane, problem.axes[-2] == still(1))
+    # A complex filter has two channels.
+    one_plane = problem.groups == 1 and max(problem.filters, problem.channels) <= 2
+    one_row = problem.axes[-2] == still(1)
+    sizes = typical_sizes(one_plane, one_row, problem.groups == 1)
 
     def offer(name: str, view: _View, tilings: list[Tiling]) -> Offer:
         seconds = sum(each.seconds for each in tilings)
@@ -71,7 +73,7 @@ def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
             if (earlier := _at_this_size(first, _best_for(first, sizes[0]))) is not None:
                 yield from (offer(name, view, [*earlier, tiling]) for tiling in last.tilings())
         return
-    length = _menu_length(task, arrangements[0][2][0])
+    length = _menu_length(task, arrangements[0][2][0], one_plane and one_row)
     twins = 0 if problem.kind == "max_pool_grad" else 2 if length == 3 and not one_plane else 1
     for size in sizes[:length]:
         found = []
@@ -85,12 +87,15 @@ def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
             yield min(found, key=itemgetter(0))[1]
 
 
-def _menu_length(task: Task, search: Search) -> int:
+def _menu_length(task: Task, search: Search, signal: bool) -> int:
     """All the kernels that "auto" may pick for one layer share a budget of six."""
     misaligned_groups = search.source.along_planes < search.result.along_planes
     if misaligned_groups or task.problem.kind == "max_pool_grad":
         return 1
-    return (1 if task.problem.taps <= _STRIP_TAPS else 2) if strip.suits(task) else 3
+    if not strip.suits(task):
+        return 3
+    # A signal may be one long row, or the many short rows of an image.
+    return 2 if signal or task.problem.taps > _STRIP_TAPS else 1
 
 
 def _best_for(searches: list[Search], size: Typical) -> list[Tiling | None]:
@@ -144,6 +149,9 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             **step.constants(),
             "Weight": step.weight.dtype if step.weight else step.sums,
             "Bias": step.bias.dtype if step.bias else problem.dtype,
+            "BIASED": bool(step.bias),
+            "REPAIRS_NANS": program.repairs_nans,
+            "RELU": problem.relu,
             "Y": patch.y,
             "X": patch.x,
             "SOURCE": best.source.layout,
