@@ -90,6 +90,15 @@ def test_extreme_values_tap_by_tap(device, case):
 
 
 @on(SLOW_SIMULATOR, GPU)
+@pytest.mark.parametrize("label", ["halo,256x32", "128x128,stages=2"])
+def test_16_bit_factors_have_room_for_the_float32_sums_that_are_folded(device, label):
+    options = {"padding": 1, "padding_mode": "reflect"}
+    case = Case("", "conv_grad_input", (2, 32, 9, 7), (8, 32, 3, 3), options, "float16", "last")
+    pick = on_kernel("halo" in label, "waves=0", *label.split(","))
+    assert check_case(case, device, ["mma"], pick=pick)
+
+
+@on(SLOW_SIMULATOR, GPU)
 @pytest.mark.parametrize("halo", [True, False])
 def test_the_largest_floats_stay_finite_in_tf32(device, halo):
     case = NAMED["conv-dense"].but(precision="fast")

@@ -30,7 +30,7 @@ class Variant(NamedTuple):
 
 def fits(problem: Problem, core: Core, card: Card) -> bool:
     """Whether shared memory holds some tile's halo."""
-    return bool(tilings(describe(problem, sweeps(problem), core, False), card))
+    return bool(tilings(describe(problem, core, problem.sum_dtype, False), card))
 
 
 def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
@@ -39,9 +39,9 @@ def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     along, card = sweeps(problem), program.card
     # A bundle's channels must be evenly spaced.
     even = problem.groups > 1 and all(_bundles(one, problem.groups) for one in (source, result))
-    layer = describe(problem, along, core, even)
+    layer = describe(problem, core, result.dtype, even)
     if not tilings(layer, card):
-        layer = describe(problem, along, core, False)
+        layer = describe(problem, core, result.dtype, False)
     bundles, extents = (
         problem.groups // layer.bundled,
         (problem.batch, *(s.axis.out for s in along)),

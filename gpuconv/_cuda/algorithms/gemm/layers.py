@@ -172,7 +172,9 @@ def _chunk(core: Core) -> int:
     return 8 if is_half(core.factor) else 4
 
 
-def describe(problem: Problem, along: list[Sweep], core: Core, may_bundle: bool) -> Layer:
+def describe(problem: Problem, core: Core, result: DType, may_bundle: bool) -> Layer:
+    """The `result` is wider than the problem's where a later launch finishes the sums."""
+    along = sweeps(problem)
     channels, filters, source = problem.channels, problem.filters, problem.dtypes.x
     if problem.transposed:
         channels, filters, source = filters, channels, problem.dtypes.y
@@ -195,7 +197,7 @@ def describe(problem: Problem, along: list[Sweep], core: Core, may_bundle: bool)
             bundled * filters,
             fold,
             source.itemsize,
-            problem.dtype.itemsize,
+            result.itemsize,
             problem.sum_dtype,
         )
 

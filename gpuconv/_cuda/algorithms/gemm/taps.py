@@ -45,9 +45,9 @@ def packs(task: Task, core: Core) -> bool:
 def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     (program, problem, operands), card = task, task.program.card
     form = form_of(problem, operands, core)
-    source, _, weight = form.view(operands)
+    source, _, weight = flow = form.view(operands)
     source_axis, weight_axis = form.line_axes
-    size = _dimensions(problem, form, core, source, weight)
+    size = _dimensions(problem, form, core, flow)
     layer = size._replace(repeats=size.repeats // form.problem.groups * problem.groups)
     rings = plans.menu(layer, problem.kind == "grad_weight", card)
     if thorough:
@@ -82,9 +82,8 @@ def _adjacent(form: Form, core: Core, source: Tensor) -> int:
     return round_up(source.shape[form.line_axes[0]], core.chunk)
 
 
-def _dimensions(
-    problem: Problem, form: Form, core: Core, source: Tensor, weight: Tensor
-) -> Dimensions:
+def _dimensions(problem: Problem, form: Form, core: Core, flow: params.Flow) -> Dimensions:
+    source, result, weight = flow
     phases, adjacent = form.phases(), _adjacent(form, core, source)
     samples, _, channels = source.shape[:3]
     samples, channels = (samples, adjacent) if form.terms_adjacent else (adjacent, channels)
@@ -98,7 +97,7 @@ def _dimensions(
         evenness=prod(sum(counts) / len(counts) / max(1, *counts) for counts in taps),
         repeats=form.problem.groups * prod(map(len, phases)),
         sums=problem.sum_dtype,
-        result_bytes=problem.dtype.itemsize,
+        result_bytes=result.dtype.itemsize,
         factor_bytes=(source.size + weight.size) * core.factor.itemsize * (1 + core.tf32x3),
     )
 
