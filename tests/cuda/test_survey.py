@@ -4,12 +4,25 @@ import numpy as np
 import pytest
 
 from gpuconv import ndimage
+from gpuconv._cuda.algorithms import survey
+from gpuconv._cuda.model import REFERENCE_CARDS
+from gpuconv._cuda.runtime.program import Program
+from gpuconv._cuda.runtime.tensor import Tensor
 from gpuconv._filters import ranges
+from tests.cuda.test_compiler import _check_compiles
 from tests.simulator import replacing, simulated_gpu
 from tests.support.adapters import assert_same, from_gpu, to_gpu
 from tests.support.devices import GPU, SIMULATOR, SLOW_SIMULATOR, on
 
 WEIGHTS = np.random.default_rng(0).uniform(1, 2, (3, 5)).astype("f4")
+
+
+def test_nvrtc_builds_it():
+    dtypes = ("u2", "i8", "f4"), ("?", "i8", "f2"), ("u4", "i8", "i8"), ("i1", "i8")
+    for card, names in zip(REFERENCE_CARDS.values(), dtypes, strict=True):
+        tensors = (Tensor.dense(slot, (64,), np.dtype(name)) for slot, name in enumerate(names))
+        survey.record(program := Program(card), *tensors)
+        _check_compiles([launch.kernel for launch in program.launches])
 
 
 def _check_ends(dtype):
