@@ -36,6 +36,7 @@ LOW_LIMITS = [
     (weight_gradient, {"_SUM_BYTES": 512}),
     (scatter, {"_CELLS": 64, "_MAX_CELLS": 8192}),
     (plans, {"_BLOCK_BYTES": 4096, "_TILE_BYTES": 512, "_SPANS": 1, "_ROW_CELLS": 1}),
+    (plans, {"_IN_PLACE_SECONDS": 2e-6}),
     (broadcast, {"_CELLS": 64}),
     (gemm, {"_MARKING_COST": 0}),
     (winograd, {"_BLOCK_BYTES": 2048}),

@@ -23,13 +23,18 @@ from .plans import plan
 _SMALL_BYTES = 1 << 20
 _COMPILING_SECONDS = 1.0
 """Counted against calls whose operands are smaller, so that they never wait for the compiler."""
-_CALIBRATION = 0.65
-"""Measured beside these loops, the other algorithms take 1.5 to 3 times their modelled time."""
+_MANY_FILTERS = 32
+_BESIDE_PRODUCTS, _BESIDE_COPIES = 1.15, 0.65
+"""With many filters, BLAS takes its modelled time, and these loops a little more than theirs.
+
+With few, the other algorithms are bound by their copies, and take 1.5 to 3 times that time.
+"""
 
 
 def _offers(problem: Problem, _: bool) -> list[Offer]:
     require(jit.available())
-    seconds = plan(problem).seconds * _CALIBRATION
+    wide = problem.filters >= _MANY_FILTERS and problem.kind != "grad_input"
+    seconds = plan(problem).seconds * (_BESIDE_PRODUCTS if wide else _BESIDE_COPIES)
     return [Offer(seconds + _COMPILING_SECONDS * (problem.nbytes < _SMALL_BYTES))]
 
 

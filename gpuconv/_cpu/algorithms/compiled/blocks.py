@@ -1,8 +1,8 @@
 """One thread's share of a call, on the caller's arrays where they suit the loops, or on copies."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis
@@ -13,7 +13,7 @@ from gpuconv._cpu.algorithms.columns import load
 from gpuconv._cpu.results import write
 from gpuconv._cpu.runtime.copies import copy
 from gpuconv._cpu.runtime.scratch import Scratch, arranged
-from gpuconv._cpu.runtime.threads import run_blocks
+from gpuconv._cpu.runtime.threads import Grid, run_blocks
 
 from . import schedules
 from .forms import Divisors, Strides
@@ -124,5 +124,16 @@ class TiledBlock:
         loop(schedule.tiles, x.cells, in_place, y.cells, tile, *arguments)
 
 
-def run_tiled(work: Callable[[T, Scratch], None], blocks: Sequence[T], plan: TilePlan) -> None:
-    run_blocks(work, blocks, plan.threads, plan.scratch_bytes, uses_blas=False)
+class TiledGrid(Generic[T]):
+    """All the blocks of a problem."""
+
+    def __init__(self, plan: TilePlan, plan_block: Callable[[Block], T]) -> None:
+        self._threads = plan.threads
+        self._copied, self._in_place = (
+            (Grid(plan.extents, share.block, plan_block, plan.order), share.scratch_bytes)
+            for share in (plan.copied, plan.in_place)
+        )
+
+    def run(self, work: Callable[[T, Scratch], None], in_place: bool) -> None:
+        blocks, scratch_bytes = self._in_place if in_place else self._copied
+        run_blocks(work, blocks, self._threads, scratch_bytes, uses_blas=False)

@@ -15,10 +15,10 @@ from gpuconv._cpu.algorithms import direct, phases, weight_gradient
 from gpuconv._cpu.results import all_finite
 from gpuconv._cpu.runtime.scratch import Scratch
 
-from .blocks import TiledBlock, run_tiled
+from .blocks import TiledBlock, TiledGrid
 from .jit import Loop
 from .plans import TilePlan
-from .staging import Operand
+from .staging import Operand, all_in_place
 
 
 def convolving(problem: Problem, plan: TilePlan) -> Loop:
@@ -56,9 +56,9 @@ def _convolution(problem: Problem, plan: TilePlan) -> Run:
             )
             block.deliver(sums, y, problem.dtype)
 
-        run_tiled(work, blocks, plan)
+        blocks.run(work, all_in_place(x, y))
 
-    blocks = plan.grid(partial(TiledBlock, plan))
+    blocks = TiledGrid(plan, partial(TiledBlock, plan))
     return run
 
 
@@ -99,7 +99,7 @@ class _GradientBlock(TiledBlock):
 def _weight_gradient(problem: Problem, plan: TilePlan) -> Run:
     block = partial(_GradientBlock, plan, plan.loop("correlate"))
     blocks = weight_gradient.Blocks(
-        lambda some: [block(some)], plan.block, plan.threads, plan.scratch_bytes
+        lambda some: [block(some)], plan.copied.block, plan.threads, plan.copied.scratch_bytes
     )
     return weight_gradient.summed(problem, blocks, plan.walk.dtype)
 

@@ -78,12 +78,15 @@ class Model:
             forms *= min(ceil_div(extent, size), 2 + sum(ceil_div(n, advance) for n in borders))
         return forms * self.tile_bytes(tile) // (2 if self.walk.finds else 8)
 
-    def block_bytes(self, shape: Shape) -> int:
-        """Of the largest array that it may need."""
+    def weight_bytes(self, shape: Shape) -> int:
         weights = self._groups(shape) * shape[2] * self.walk.channels * self.problem.taps
         weights *= self.lanes if self.problem.kind == "grad_weight" else 1
-        largest = max(self._box(shape), prod(shape) * self._phases, weights)
-        return largest * self.walk.dtype.itemsize
+        return 0 if "max" in self.problem.kind else weights * self.walk.dtype.itemsize
+
+    def block_bytes(self, shape: Shape) -> int:
+        """Of the largest array that it may need."""
+        cells = max(self._box(shape), prod(shape) * self._phases)
+        return max(cells * self.walk.dtype.itemsize, self.weight_bytes(shape))
 
     def run_length(self, shape: Shape) -> int:
         """The most terms that a lane of a weight gradient sums, if slots are half as wide."""

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gpuconv._core.algorithm import require
 from gpuconv._core.caches import cached
 from gpuconv._core.geometry import ceil_div
-from gpuconv._core.partition import Block, block_shape
+from gpuconv._core.partition import block_shape
 from gpuconv._core.problem import Problem, Shape
 from gpuconv._core.summation import LONGEST_RUN
 from gpuconv._cpu import costs
-from gpuconv._cpu.runtime.threads import Grid, shared_evenly, worthwhile
+from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
 from gpuconv._cpu.sums import FEW_TERMS
 
 from . import jit
 from .model import Model
 from .walk import BANK, SLOTS, PhasedAxis, Walk, phased_axes
-
-T = TypeVar("T")
 
 # Measured on two Zen 5 cores. Half or twice as much changes little.
 _TILE_BYTES = 64 << 10
@@ -29,6 +27,10 @@ _HALO_GROWTH = 1.3
 _SPANS, _ROW_CELLS, _PIXEL_SLOTS = 3, 512, 16
 """The least of a tile: in windows along each axis, along a row, and of each pixel's channels."""
 _BLOCK_BYTES = 4 << 20
+_IN_PLACE_SECONDS = 500e-6
+"""A block that needs no copies grows to this, since Python then resumes with cold caches."""
+_THREAD_WORTH = 1.5
+"""The loops hold no GIL, so a thread repays its waking sooner than it does in NumPy."""
 
 _MAX_BLOCK_BYTES = 12 << 20
 _MAX_TABLE_BYTES = 32 << 20
@@ -38,17 +40,25 @@ _MAX_PAIRS = 512
 """Of a channel and a filter. Denser layers belong to BLAS, unless their order is fixed."""
 
 
+class Share(NamedTuple):
+    """What a thread takes at a time."""
+
+    block: Shape
+    scratch_bytes: int
+
+
 class TilePlan(NamedTuple):
     walk: Walk
     axes: tuple[PhasedAxis, ...]
     extents: Shape
     """``(N, G, K, *outputs)``, or `x` for the gradient of a maximum. Blocks and tiles cut this."""
     tile: Shape
-    block: Shape
+    copied: Share
+    in_place: Share
+    """If the loops can use every operand where it is."""
     order: Shape
     """In which to cut the axes, so that parts are as nearly consecutive in memory as can be."""
     threads: int
-    scratch_bytes: int
     seconds: float
 
     @property
@@ -59,9 +69,6 @@ class TilePlan(NamedTuple):
         walk = self.walk
         common = walk.turned, walk.step, walk.across
         return jit.loop(name, walk.dtype, walk.source, *common, *constants)
-
-    def grid(self, plan_block: Callable[[Block], T]) -> Grid[T]:
-        return Grid(self.extents, self.block, plan_block, self.order)
 
 
 def _check(problem: Problem, walk: Walk, axes: tuple[PhasedAxis, ...]) -> None:
@@ -127,7 +134,8 @@ def _tile(model: Model) -> Shape:
         return model.tile_bytes(_scaled(shape, units, extents))
 
     whole, least = (tuple(map(ceil_div, some, units)) for some in (extents, _least(model)))
-    shape = block_shape(whole, nbytes, limit=_TILE_BYTES, order=_cut_order(problem), least=least)
+    limit = _TILE_BYTES * (3 if model.of_cells else 1)  # Windows on an edge are searched twice.
+    shape = block_shape(whole, nbytes, limit=limit, order=_cut_order(problem), least=least)
 
     def waste(shape: Shape) -> float:
         """Bytes for each result, with a charge for using only some channels of each pixel."""
@@ -175,10 +183,15 @@ def plan(problem: Problem) -> TilePlan:
         )
 
     work = model.seconds(tile) * prod(extents) / prod(tile) + costs.memory(problem.nbytes)
-    threads = worthwhile(work)
-    tiles = shared_evenly(counts, tiles, threads, order)
-    blocks = prod(map(ceil_div, counts, tiles))
+    threads = worthwhile(_THREAD_WORTH * work)
+    most = max(prod(tiles), prod(counts) * _IN_PLACE_SECONDS / work)
+
+    def share(tiles: Shape, held: Callable[[Shape], int]) -> Share:
+        block = _scaled(shared_evenly(counts, tiles, threads, order), tile, extents)
+        return Share(block, held(block) + 2 * model.tile_bytes(tile))
+
+    copied = share(tiles, lambda block: 3 * model.block_bytes(block))
+    in_place = share(block_shape(counts, limit=most, order=order), model.weight_bytes)
+    blocks = prod(map(ceil_div, extents, in_place.block))
     seconds = costs.call(work, min(threads, blocks), blocks)
-    scratch_bytes = 3 * nbytes(tiles) + 2 * model.tile_bytes(tile)
-    shapes = extents, tile, _scaled(tiles, tile, extents), order
-    return TilePlan(walk, axes, *shapes, threads, scratch_bytes, seconds)
+    return TilePlan(walk, axes, extents, tile, copied, in_place, order, threads, seconds)

@@ -14,11 +14,11 @@ from gpuconv._cpu.algorithms.pooling.windows import divisors, worst
 from gpuconv._cpu.runtime.scratch import Scratch
 
 from . import jit
-from .blocks import Source, TiledBlock, run_tiled
+from .blocks import Source, TiledBlock, TiledGrid
 from .convolution import convolving, packed
 from .jit import Loop
 from .plans import TilePlan
-from .staging import Operand
+from .staging import Operand, all_in_place
 
 
 def _divisors(problem: Problem, axes: tuple[Axis, ...]) -> Array:
@@ -29,7 +29,7 @@ def _pooled(problem: Problem, plan: TilePlan) -> Run:
     walk, averaging = plan.walk, problem.kind == "avg_pool"
     loop = plan.loop("pool", averaging, problem.minimum)
     blank, per_window = (0.0, partial(_divisors, problem)) if averaging else (worst(problem), None)
-    blocks = plan.grid(partial(TiledBlock, plan, divisors=per_window))
+    blocks = TiledGrid(plan, partial(TiledBlock, plan, divisors=per_window))
 
     def run(operands: Operands[Any]) -> None:
         x, y = Operand.of(operands.x, walk.source, walk), Operand.result(operands.y, problem, walk)
@@ -39,7 +39,7 @@ def _pooled(problem: Problem, plan: TilePlan) -> Run:
             block.run(loop, block.source(x, blank, scratch), flat, scratch, blank)
             block.deliver(pooled, y, problem.dtype)
 
-        run_tiled(work, blocks, plan)
+        blocks.run(work, all_in_place(x, y))
 
     return run
 
@@ -54,7 +54,7 @@ def _index_steps(problem: Problem) -> Shape:
 
 def _with_indices(problem: Problem, plan: TilePlan) -> Run:
     walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
-    blocks, order = plan.grid(partial(TiledBlock, plan)), walk.order(problem.rank)
+    blocks, order = TiledGrid(plan, partial(TiledBlock, plan)), walk.order(problem.rank)
     cells, no_gradient = _index_steps(problem), np.empty(0, walk.dtype)
 
     def run(operands: Operands[Any]) -> None:
@@ -72,14 +72,14 @@ def _with_indices(problem: Problem, plan: TilePlan) -> Run:
             block.deliver(best, y, problem.dtype)
             block.deliver(found, indices, INT64)
 
-        run_tiled(work, blocks, plan)
+        blocks.run(work, all_in_place(x, y, indices))
 
     return run
 
 
 def _maximum_gradient(problem: Problem, plan: TilePlan) -> Run:
     walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
-    blocks, no_indices = plan.grid(partial(TiledBlock, plan)), np.empty(0, INT64)
+    blocks, no_indices = TiledGrid(plan, partial(TiledBlock, plan)), np.empty(0, INT64)
     gaps = any(
         a.span < a.stride or a.before < 0 or min(a.reach.stop, a.size) < size
         for (a, *_), size in zip(plan.axes, problem.shapes.x[3:], strict=True)
@@ -98,7 +98,7 @@ def _maximum_gradient(problem: Problem, plan: TilePlan) -> Run:
                 block.run(loop, source, given, scratch, blank, no_indices, cells, cells=steps)
             block.deliver(sums, x, problem.dtype)
 
-        run_tiled(work, blocks, plan)
+        blocks.run(work, all_in_place(values, x, y))
 
     return run
 
@@ -106,11 +106,8 @@ def _maximum_gradient(problem: Problem, plan: TilePlan) -> Run:
 def _wide_gradient(problem: Problem, plan: TilePlan) -> Run:
     """Search first, and then scatter: tiles of `x` would search most windows several times."""
     walk, loop, blank = plan.walk, _searching(problem, plan), worst(problem)
-    cells, order, no_gradient = (
-        _index_steps(problem),
-        walk.order(problem.rank),
-        np.empty(0, walk.dtype),
-    )
+    cells, order = _index_steps(problem), walk.order(problem.rank)
+    no_gradient = np.empty(0, walk.dtype)
 
     def find(block: TiledBlock, values: Array, scratch: Scratch) -> Array:
         _, best = block.room("sums", block.shape, scratch, order=order)
@@ -121,8 +118,8 @@ def _wide_gradient(problem: Problem, plan: TilePlan) -> Run:
 
     searcher = gradients.Searcher(
         lambda block: partial(find, TiledBlock(plan, block)),
-        lambda extents: tuple(map(min, extents, plan.block)),
-        plan.scratch_bytes,
+        lambda extents: tuple(map(min, extents, plan.copied.block)),
+        plan.copied.scratch_bytes,
         jit.loop("scatter", gradients.adding_in(problem), problem.sum_dtype, False),
     )
     return gradients.prepare(problem, plan.threads, searcher)
@@ -144,7 +141,7 @@ class _Shares(TiledBlock):
 def _average_gradient(problem: Problem, plan: TilePlan) -> Run:
     """The transposed convolution of the shares with ones."""
     walk, loop = plan.walk, convolving(problem, plan)
-    blocks, no_bias = plan.grid(partial(_Shares, problem, plan)), np.empty(0, walk.dtype)
+    blocks, no_bias = TiledGrid(plan, partial(_Shares, problem, plan)), np.empty(0, walk.dtype)
 
     def run(operands: Operands[Any]) -> None:
         x = Operand.result(operands.x, problem, walk)
@@ -156,7 +153,7 @@ def _average_gradient(problem: Problem, plan: TilePlan) -> Run:
             block.run(loop, Source(source), flat, scratch, block.ones, problem.taps, no_bias, False)
             block.deliver(sums, x, problem.dtype)
 
-        run_tiled(work, blocks, plan)
+        blocks.run(work, in_place=False)
 
     return run
 

@@ -6,9 +6,10 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array, DType
 from gpuconv._core.geometry import Axis, sources
-from gpuconv._core.partition import lattice
+from gpuconv._core.partition import dense_steps, lattice
 from gpuconv._core.problem import Problem, Shape
 
 from .tables import Table
@@ -22,6 +23,15 @@ Map = tuple[Table, Table]
 """Along one axis: indices in the array, and those in the tile of the same cells."""
 
 
+@cached
+def _dense_span(shape: Shape, steps: Shape) -> tuple[bool, int]:
+    """Whether an array is contiguous in some order of its axes, and how many cells it spans."""
+    order = sorted(range(len(shape)), key=steps.__getitem__, reverse=True)
+    pairs = zip(shape, steps, dense_steps(shape, order), strict=True)
+    dense = all(size == 1 or step == expected for size, step, expected in pairs)
+    return dense, 1 + sum(map(int.__mul__, shape, steps)) - sum(steps)
+
+
 class Flat(NamedTuple):
     """The memory of an array ``(N, G, C, *spatial)`` from its first cell on, and its strides."""
 
@@ -31,10 +41,9 @@ class Flat(NamedTuple):
     @classmethod
     def of(cls, array: Array) -> Self:
         steps = tuple([stride // array.itemsize for stride in array.strides])
-        if array.flags.c_contiguous:
-            return cls(array.reshape(-1), steps)
-        span = 1 + sum(map(int.__mul__, array.shape, steps)) - sum(steps)
-        return cls(as_strided(array, (span,), (array.itemsize,)), steps)
+        dense, span = _dense_span(array.shape, steps)
+        cells = array.ravel("K") if dense else as_strided(array, (span,), (array.itemsize,))
+        return cls(cells, steps)
 
     def at(self, starts: Shape) -> Self:
         """From the cell with these leading indices on."""
@@ -68,6 +77,10 @@ class Operand(NamedTuple):
     def result(cls, array: Array, problem: Problem, walk: Walk) -> Self:
         """Sums of half precision are rounded to it first, whatever they are then cast into."""
         return cls.of(array, walk.dtype, walk) if problem.dtype == walk.dtype else cls(array, None)
+
+
+def all_in_place(*operands: Operand) -> bool:
+    return None not in [operand.flat for operand in operands]
 
 
 class Access(NamedTuple):
