@@ -164,6 +164,12 @@ class Problem:
         return prod(axis.taps for axis in self.axes)
 
     @property
+    def memory_order(self) -> Shape:
+        """Of the axes ``(N, G, C, *spatial)`` of `x` and `y`, outermost first."""
+        spatial = range(3, 3 + self.rank)
+        return (0, *spatial, 1, 2) if self.channels_last else (0, 1, 2, *spatial)
+
+    @property
     def windows(self) -> int:
         """Outputs in one plane of `y`."""
         return prod(axis.out for axis in self.axes)

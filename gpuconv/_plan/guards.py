@@ -15,7 +15,7 @@ from gpuconv._core.caches import cached
 from gpuconv._core.call import Call
 from gpuconv._core.constants import derived, is_constant
 from gpuconv._core.problem import Operands, Problem
-from gpuconv._cpu.algorithms.irregular import first_stray
+from gpuconv._cpu.algorithms.indices import first_stray
 from gpuconv._cuda import runtime
 from gpuconv._cuda.algorithms.irregular import record_check
 from gpuconv._cuda.runtime import Runtime, is_device_array

@@ -1,5 +1,7 @@
 """Unpooling, its gradient, and the gradient of max pooling from indices."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -7,6 +9,7 @@ from numpy.testing import assert_array_equal
 import gpuconv
 from gpuconv._api.indexed import max_pool_grad_from_indices, max_unpool_grad_unchecked
 from gpuconv._cpu.algorithms import adaptive
+from gpuconv._cpu.algorithms import indices as index_checks
 from tests.simulator import simulated_gpu
 from tests.support import reference
 from tests.support.case import Case, dtype_named, on_host, real_numbers
@@ -62,6 +65,32 @@ def test_blocks_that_cut_windows(case, cells, monkeypatch):
     monkeypatch.setattr(adaptive, "BLOCK_CELLS", cells)
     gpuconv._api.dispatch.forget()
     check_unpooling(case, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_lopsided_shapes_with_one_stray_index(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(adaptive, "BLOCK_CELLS", int(rng.choice([20, 200, 1 << 19])))
+    monkeypatch.setattr(index_checks, "_CHECKED_CELLS", int(rng.choice([5, 1 << 15])))
+    gpuconv._api.dispatch.forget()
+    shape = tuple(rng.choice([1, 2, 5, 11], 2 + rng.integers(1, 4)).tolist())
+    window = tuple(int(rng.integers(1, size + 1)) for size in shape[2:])
+    options = {"stride": int(rng.integers(1, 4)), "padding": [taps // 2 for taps in window]}
+    dtype, layout = rng.choice(["uint8", "float32", "complex128"]), rng.choice(["first", "last"])
+    check_unpooling(
+        Case("lopsided", "max_pool", shape, window, options, str(dtype), layout=layout), "cpu"
+    )
+
+    x = rng.random(shape)
+    y, indices = gpuconv.max_pool(x, window, return_indices=True, **options)
+    place, cell = tuple(rng.integers(y.shape)), tuple(rng.integers(shape[2:]))
+    indices[place], x[place[:2]][cell] = np.ravel_multi_index(cell, shape[2:]), 2
+    unpool = partial(gpuconv.max_unpool, y, indices, window, output_size=shape, **options)
+    if gpuconv.max_pool(x, window, **options)[place] == 2:
+        assert unpool()[place[:2]][cell] > 0
+    else:
+        with pytest.raises(ValueError, match="outside its own window"):
+            unpool()
 
 
 @on_each_device(

@@ -17,13 +17,19 @@ from gpuconv._cpu.runtime.threads import Grid, run_blocks, shared_evenly, worthw
 from .span_reductions import InOrder, by_axes, first_largest
 
 BLOCK_CELLS = 1 << 19
+_CACHED_CELLS = 1 << 16
 _KEPT_TABLE = 1 << 12
 CELL_SECONDS = 1e-9
 """One core's time for each cell that a window meets (an estimate)."""
 
 
-def run_by_blocks(extents: Shape, spans: Sequence[Spans], plan: Callable[[Block], Run]) -> Run:
-    """Cut a result into blocks that meet a bounded number of cells, and run a plan for each."""
+def run_by_blocks(
+    extents: Shape, spans: Sequence[Spans], plan: Callable[[Block], Run], in_cache: bool = False
+) -> Run:
+    """Cut a result into blocks that meet a bounded number of cells, and run a plan for each.
+
+    If `in_cache`, they are small enough for the cache, as long as they outweigh their halos.
+    """
 
     def cost(shape: Shape) -> int:
         pairs = zip(shape[3:], spans, strict=True)
@@ -31,7 +37,9 @@ def run_by_blocks(extents: Shape, spans: Sequence[Spans], plan: Callable[[Block]
         return prod(shape[:3]) * prod(met)
 
     threads = worthwhile(cost(extents) * CELL_SECONDS)
-    shape = block_shape(extents, cost, limit=BLOCK_CELLS)
+    slab = cost((1, 1, 1, 1, *extents[4:]))
+    limit = min(BLOCK_CELLS, max(_CACHED_CELLS, 8 * slab)) if in_cache else BLOCK_CELLS
+    shape = block_shape(extents, cost, limit=limit)
     shape = shared_evenly(extents, shape, threads, range(len(extents)))
     # Plans hold tables as long as a block's sides, so only those of short blocks are kept.
     long = sum(n * max(1, s.widest) for n, s in zip(shape[3:], spans, strict=True)) > _KEPT_TABLE
@@ -110,10 +118,13 @@ def searcher(
     def search(x: Array) -> tuple[Array, Array]:
         x = x[slices(cells)].astype(problem.sum_dtype, copy=False)
         places = first_largest(x, spans, block, problem.channels_last)
-        found = [at.reshape(places.shape) for at in np.unravel_index(places.ravel(), shape[3:])]
-        planes = np.indices(places.shape, sparse=True)[:3]
-        moved = [at + held.start for at, held in zip(found, cells[3:], strict=True)]
-        return x[(*planes, *found)], np.ravel_multi_index(moved, sizes)
+        planes, flat = (array.reshape(*shape[:3], -1) for array in (x, places))
+        maxima = np.take_along_axis(planes, flat, axis=3).reshape(places.shape)
+        if shape[4:] == sizes[1:]:  # Whole rows are consecutive.
+            return maxima, places + cells[3].start * prod(sizes[1:])
+        found = zip(np.unravel_index(places.ravel(), shape[3:]), cells[3:], strict=True)
+        moved = [at + held.start for at, held in found]
+        return maxima, np.ravel_multi_index(moved, sizes).reshape(places.shape)
 
     return search
 

@@ -24,6 +24,8 @@ _LAST = 2**31 - 1
 """The mask of a key's place, and the highest rank."""
 _LONG_SPAN = 64
 """From this width on, NumPy reduces one span well even along the last axis (an estimate)."""
+_SHORT_ROW = 16
+"""To reduce rows of fewer cells one by one takes longer than to transpose them."""
 
 
 def by_axes(
@@ -66,6 +68,8 @@ def _along(ufunc: np.ufunc, x: Array, axis: int, starts: Array, stops: Array) ->
     narrowest, widest = int(widths.min()), int(widths.max())
     dtype = adding_dtype(widest, x.dtype) if ufunc is np.add else x.dtype
     if widest >= max(_LONG_SPAN, len(starts)):
+        if 1 < prod(x.shape[axis + 1 :]) < _SHORT_ROW:
+            x = np.moveaxis(np.moveaxis(x, axis, -1).copy(), -1, axis)
         spans = (x[(*ahead, slice(*ends))] for ends in zip(starts, stops, strict=True))
         return np.stack([ufunc.reduce(cells, axis, dtype) for cells in spans], axis)
     x = np.ascontiguousarray(x)  # Or else each `take` would make its own copy.

@@ -34,6 +34,7 @@ from gpuconv._cpu.sums import Sums, start_sums
 
 from .windows import Work, divisors, real_axes, run_on_grid
 
+_FEW_CHANNELS = 16
 _CELLS = 1 << 20
 _PLANE_CELLS = 1 << 21
 """The largest block. Windows that straddle blocks are searched once for each."""
@@ -91,10 +92,11 @@ def _overlap(problem: Problem) -> bool:
 def _add_shares(problem: Problem, cells: Block, planes: Block, block: Block) -> _Add:
     axes = restricted_axes(real_axes(problem), Region(outputs=block[3:], cells=cells[3:]))
     index, divisor, ours = slices(block), divisors(problem, block[3:]), slices(planes)
-    overlapping = _overlap(problem)
+    overlapping, order = _overlap(problem), _order(problem)
 
-    def add(operands: Operands[Any], sums: Sums, _: Scratch) -> None:
-        shares = operands.y[index].astype(problem.sum_dtype, copy=False) / divisor()
+    def add(operands: Operands[Any], sums: Sums, scratch: Scratch) -> None:
+        shares = scratch.array("shares", tuple(map(len, block)), problem.sum_dtype, order)
+        np.divide(operands.y[index].astype(shares.dtype, copy=False), divisor(), out=shares)
         shares += 0  # As a sum that starts at +0 does, this turns -0 into +0.
         for steps in product(*map(_spread, axes)):
             to, outputs = zip(*steps, strict=True)
@@ -106,9 +108,11 @@ def _add_shares(problem: Problem, cells: Block, planes: Block, block: Block) -> 
     return add
 
 
-def _memory_order(problem: Problem) -> Shape:
-    spatial = range(3, 3 + problem.rank)
-    return (0, *spatial, 1, 2) if problem.channels_last else (0, 1, 2, *spatial)
+def _order(problem: Problem) -> Shape:
+    """Of the sums' axes. Overlapping windows add along rows, rather than over a few channels."""
+    if problem.kind == "avg_pool_grad" and problem.groups < _FEW_CHANNELS and _overlap(problem):
+        return tuple(range(3 + problem.rank))
+    return problem.memory_order
 
 
 def _among(flat: Array, sizes: Shape, cells: Sequence[range]) -> Array:
@@ -134,7 +138,7 @@ def _add_to_winners(
 ) -> _Add:
     sizes, shape, extents = problem.shapes.x[3:], tuple(map(len, cells)), tuple(map(len, block))
 
-    order = _memory_order(problem)
+    order = _order(problem)
     steps = dense_steps(shape, order)
     starts = lattice(planes, steps[:3]).reshape(*map(len, planes), *[1] * len(sizes))
 
@@ -184,7 +188,7 @@ def _gradient(problem: Problem, searcher: Searcher | None, block: Block) -> Work
     axes, index, shape = real_axes(problem), slices(block), tuple(map(len, block))
     cells = tuple(range(c.start, min(c.stop, a.size)) for a, c in zip(axes, block[3:], strict=True))
     reached = (*block[:3], *(covering(a, c) if c else c for a, c in zip(axes, cells, strict=True)))
-    extents, long, order = tuple(map(len, reached)), _counts_terms(problem), _memory_order(problem)
+    extents, long, order = tuple(map(len, reached)), _counts_terms(problem), _order(problem)
     if searcher is None:
         plan = partial(_add_shares, problem, (*block[:3], *cells))
         chunk = block_shape(extents, limit=2 * _CELLS)

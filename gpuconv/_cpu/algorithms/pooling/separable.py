@@ -26,7 +26,7 @@ from gpuconv._cpu.results import write
 from gpuconv._cpu.runtime.copies import copy
 from gpuconv._cpu.runtime.scratch import Scratch, arranged
 from gpuconv._cpu.runtime.threads import shared_evenly, worthwhile
-from gpuconv._cpu.sums import accurate_sum
+from gpuconv._cpu.sums import FEW_TERMS, accurate_sum
 
 from . import gradients, sliding
 from .windows import (
@@ -56,8 +56,7 @@ class _Planes:
         self._problem, self._patch = problem, Patch(axes)
         self._dtype = compared_dtype(problem) if "max" in problem.kind else problem.sum_dtype
         *sizes, last = self._patch.shape
-        spatial = range(3, 3 + problem.rank)
-        self._order = (0, *spatial, 1, 2) if problem.channels_last else (0, 1, 2, *spatial)
+        self._order = problem.memory_order
         # Rows of whole strides let the last axis be picked from the flat array.
         last = last if problem.channels_last else round_up(last, self._patch.axes[-1].stride)
         self._shape = (*map(len, planes), *sizes, last)
@@ -222,7 +221,9 @@ def _work(problem: Problem) -> float:
     axes, passes, share = real_axes(problem), 1.0, 1.0
     cells = problem.batch * problem.groups * _held(axes, problem.shapes.y[3:])
     for axis in axes if problem.windows > 1 or "max" in problem.kind else ():
-        passes += share * (axis.taps.bit_length() + axis.taps.bit_count() - 1.5)
+        doublings = axis.taps.bit_length() + axis.taps.bit_count() - 1.5
+        at_once = axis.taps > FEW_TERMS and axis.stride >= axis.span and not _searches(problem)
+        passes += share * (2 if at_once else doublings)
         share *= min(1, axis.out / len(axis.reach))
     work = costs.copy(cells * passes, cells, problem.sum_dtype)
     if _searches(problem):
