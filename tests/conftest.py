@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gpuconv import NoGpuError
+from gpuconv._core import caches
+from gpuconv._cpu.algorithms.compiled import jit
 from gpuconv._cuda import runtime
 from tests.support.devices import EVERYWHERE, using
 
@@ -14,6 +16,11 @@ def pytest_addoption(parser):
         action="append",
         help="run the matrix through this algorithm only; may be repeated",
     )
+    parser.addoption(
+        "--numba",
+        action="store_true",
+        help="offer the compiled loops to all quick tests, which takes minutes of compiling",
+    )
 
 
 def pytest_runtest_setup(item):
@@ -22,6 +29,20 @@ def pytest_runtest_setup(item):
             runtime.require().start()
         except NoGpuError as error:
             pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True)
+def numba_where_wanted(request, monkeypatch):
+    """Slow tests and the loops' own have Numba, if it is installed. The rest need ``--numba``."""
+    if request.config.getoption("--numba"):
+        yield
+    elif request.node.get_closest_marker("slow") or "compiled" in request.path.name:
+        caches.clear()
+        yield
+        caches.clear()
+    else:
+        monkeypatch.setattr(jit, "available", lambda: False)
+        yield
 
 
 @pytest.fixture(params=EVERYWHERE)

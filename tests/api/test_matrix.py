@@ -1,6 +1,6 @@
 """Every case of the matrix, through every algorithm that accepts it, on every device.
 
-To run a part: ``pytest tests/test_matrix.py -k "test_case and simulator and conv-dense"``, with
+To run a part: ``pytest tests/api/test_matrix.py -k "test_case and simulator and conv-dense"``, with
 ``--algorithm gemm`` for one algorithm.
 """
 
@@ -62,6 +62,7 @@ def test_other_architectures(check, case):
     check(case)
 
 
+@pytest.mark.slow
 def test_every_algorithm_gets_a_case():
     card = REFERENCE_CARDS["sm_90"]
     assert {name for case in QUICK for name in case.programs(card)} == set(algorithms.ALGORITHMS)

@@ -73,11 +73,11 @@ def held_somehow(rng, array):
     return array
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [3, pytest.param(120, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_form_of_tile_gives_the_same_result(kind):
+def test_every_form_of_tile_gives_the_same_result(kind, seeds):
     checked = 0
-    for seed in range(120):
+    for seed in range(seeds):
         rng = np.random.default_rng(seed)
         problem = random_layer(rng, kind)
         if problem.products > 1e7:
@@ -100,7 +100,7 @@ def test_every_form_of_tile_gives_the_same_result(kind):
                     for actual, right in zip(written, expected, strict=True):
                         np.testing.assert_array_equal(actual, right, f"seed {seed}: {problem}")
                     checked += 1
-    assert checked > 70
+    assert checked > seeds * 7 // 12
 
 
 def test_ceil_mode_leaves_out_cropped_cells_of_an_array_that_must_be_copied():

@@ -34,6 +34,7 @@ def _check_compiles(kernels):
         assert not _COMPLAINT.search(log), f"{kernel}\n{log}"
 
 
+@pytest.mark.slow
 def test_some_test_compiles_every_source():
     """A kernel that no case of the matrix reaches must be named by a test file that calls NVRTC."""
     texts = [path.read_text() for path in Path(__file__).parents[1].rglob("test_*.py")]

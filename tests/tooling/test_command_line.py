@@ -63,6 +63,7 @@ def test_check_passes(device, capsys):
     assert command_line.main(["check"]) == 0, capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_check_reaches_every_algorithm(monkeypatch):
     reached = set()
     monkeypatch.setattr(command_line, "_fault", lambda _, algorithm, __: reached.add(algorithm))
