@@ -29,8 +29,6 @@ _SPANS, _ROW_CELLS, _PIXEL_SLOTS = 3, 512, 16
 _BLOCK_BYTES = 4 << 20
 _IN_PLACE_SECONDS = 500e-6
 """A block that needs no copies grows to this, since Python then resumes with cold caches."""
-_THREAD_WORTH = 1.5
-"""The loops hold no GIL, so a thread repays its waking sooner than it does in NumPy."""
 
 _MAX_BLOCK_BYTES = 12 << 20
 _MAX_TABLE_BYTES = 32 << 20
@@ -183,7 +181,7 @@ def plan(problem: Problem) -> TilePlan:
         )
 
     work = model.seconds(tile) * prod(extents) / prod(tile) + costs.memory(problem.nbytes)
-    threads = worthwhile(_THREAD_WORTH * work)
+    threads = worthwhile(work)
     most = max(prod(tiles), prod(counts) * _IN_PLACE_SECONDS / work)
 
     def share(tiles: Shape, held: Callable[[Shape], int]) -> Share:
