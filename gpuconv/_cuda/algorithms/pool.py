@@ -16,6 +16,7 @@ from .combine import Pass, passes, record_passes
 from .task import GpuAlgorithm, Task
 
 _TEAMS = 4, 8, 16, 32, 64, 256, 1024
+_TALLEST_STACK = 8
 
 
 def record(program: Program, problem: Problem, operands: Operands[Any]) -> None:
@@ -69,12 +70,24 @@ def _flattened(step: Pass) -> Pass:
     return step._replace(problem=problem, source=source, result=result, winners=winners)
 
 
+def _stack(step: Pass) -> int:
+    """The groups of one thread. A gradient has few terms, and finding them is most of its work."""
+    groups = most = step.problem.groups
+    if params.stored_last(step.target):  # Neighbouring threads must still fill a sector.
+        most = max(1, groups * step.target.dtype.itemsize // 32)
+    return ceil_div(groups, ceil_div(groups, min(most, _TALLEST_STACK)))
+
+
 def _launch(program: Program, step: Pass, team: int, spacing: int) -> None:
-    problem, cells, card = step.problem, step.target.size, program.card
+    problem, card = step.problem, program.card
+    stack = _stack(step) if problem.transposed and team == 1 and step.target.size else 1
+    samples, groups, *rest = step.target.shape
+    stacks = samples, ceil_div(groups, stack), *rest
     threads = max(SIMPLE_THREADS, team * spacing)
-    blocks, terms = ceil_div(cells, threads // team), params.terms(problem)
+    blocks, terms = ceil_div(prod(stacks), threads // team), params.terms(problem)
     each = ceil_div(terms, team)
-    instructions = 70 + each * (8 + 12 * problem.rank) + 20 * (team - 1).bit_length()
+    finding = 8 + 12 * problem.rank * (3 if problem.transposed else 1)
+    instructions = 70 + each * (finding + 40 * (stack - 1)) + 20 * (team - 1).bit_length()
     # A warp's load takes a clock for each cache line that it touches.
     apart = team if spacing == 1 else 32
     step_bytes = problem.axes[-1].stride * step.source.dtype.itemsize
@@ -83,15 +96,16 @@ def _launch(program: Program, step: Pass, team: int, spacing: int) -> None:
     shared = threads // 2 * 16 if team > 1 else 0
     program.launch(
         "pool",
-        {**step.constants(), "TEAM": team, "SPACING": spacing},
+        {**step.constants(), "TEAM": team, "SPACING": spacing, "STACK": stack},
         [step.source, step.result, step.winners],
         {
             "window": params.window(problem),
             "pooling": params.pooling(problem, step.winners),
-            "numbering": params.numbering(step.target),
+            "numbering": params.numbering_of(stacks, params.stored_last(step.target)),
             "source_strides": step.source.steps,
             "result_strides": params.strides(step.result, problem.rank),
             "visits": terms,
+            "groups": groups,
         },
         blocks=blocks,
         threads=threads,
