@@ -46,12 +46,23 @@ __device__ inline bool beats(Sum later, Sum best) {
   return !(MINIMUM ? later >= best : later <= best) && best == best;
 }
 
+// The one that `beats` the other, or the earlier. A NaN may lose its payload.
+template <class T>
+__device__ T better(T best, T later) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (same<T, float>) {  // The instruction alone would put one zero above the other.
+    return later == best ? best : MINIMUM ? min_or_nan(best, later) : max_or_nan(best, later);
+  }
+#endif
+  return beats(later, best) ? later : best;
+}
+
 template <class S, class O>
 __device__ void combine(S& state, O cell, Sum weight, TapNumber tap) {
   if constexpr (OP == Op::convolve) {
     state += cell * weight;
   } else if constexpr (OP == Op::max) {
-    if (beats(cell, state)) state = cell;
+    state = better(state, cell);
   } else if constexpr (OP == Op::argmax) {
     if (beats(cell, state.value)) state = {cell, tap};
   } else if constexpr (OP == Op::route) {
@@ -77,7 +88,7 @@ __device__ void combine_row(S& state, S row, TapNumber before) {
   if constexpr (OP == Op::argmax) {
     combine(state, row.value, 0, before + row.tap);
   } else if constexpr (OP == Op::max) {
-    state = before == 0 || beats(row, state) ? row : state;
+    state = before == 0 ? row : better(state, row);
   } else {
     state += row;
   }

@@ -80,7 +80,7 @@ class StripCosts(NamedTuple):
     """Words that a thread waits for together."""
 
 
-STRIP = StripCosts({"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 5, "argmax": 6})
+STRIP = StripCosts({"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 4, "argmax": 6})
 
 
 def filling_slices(boxes: int, wave: int) -> int:

@@ -30,7 +30,7 @@ _REGISTERS = 232
 _MANY_USES = 64
 """Products for each source cell, from which arithmetic outweighs staging, by estimate."""
 
-_INSTRUCTIONS = {"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 4, "argmax": 5}
+_INSTRUCTIONS = {"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 3, "argmax": 5}
 """Issue slots for each term. Comparisons and selections run at half rate."""
 
 
