@@ -109,3 +109,10 @@ def test_a_new_size_searches_for_nothing(case, monkeypatch):
     monkeypatch.delattr(shapes, "strips")
     for side in (9, 30, 97, 200, 333):
         assert plan(side)
+
+
+def test_a_window_that_is_staged_by_rows_keeps_its_threads_busy():
+    case = _filter("201x201", (201, 201))[0]
+    problem, card = _problem(case, 1, (2048, 2048)), REFERENCE_CARDS["sm_90"]
+    peak = card.multiprocessors * card.clock * card.rates.float32
+    assert algorithms.dense_programs(problem, card)["tile"].seconds < 2 * problem.products / peak

@@ -20,6 +20,7 @@ from .shapes import THREADS, Layer, Strip
 
 _MOST_TAPS = 128
 _LARGE, _MEDIUM, _SMALL, _SIGNAL = (48, 144, 144), (24, 56, 56), (7, 7, 7), (1, 1024)
+_ROWS = 16, 1024
 """The extents of the results that the menu is drawn up for."""
 _PACKED_GROUPS = 8
 """From so many adjacent groups on, a warp reads too many weights to take them where they are."""
@@ -72,7 +73,8 @@ def _menu(step: Pass, card: Card) -> tuple[Strip, ...]:
     if problem.axes[-2] == views.still(1) and layer.adjacent_groups > 1:
         return shapes.menu(layer, (_SIGNAL,))
     alone = step.op not in ("argmax", "route") and layer.adjacent_groups == 1
-    typical = (_LARGE, _SMALL) if alone else (_MEDIUM,)
+    large = _ROWS if problem.rank == 2 and views.is_still(problem.axes[0]) else _LARGE
+    typical = (large, _SMALL) if alone else (_MEDIUM,)
     return shapes.menu(layer, tuple(extents[-problem.rank :] for extents in typical))
 
 

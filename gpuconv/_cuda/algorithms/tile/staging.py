@@ -13,6 +13,7 @@ from gpuconv._cuda.runtime.tensor import Tensor
 
 _WIDEST_COPY = 4
 """Cells along x. Wider copies of narrow cells would gain little, and suit fewer widths."""
+_LONG_ROW = 1024
 
 
 class Box(NamedTuple):
@@ -193,7 +194,13 @@ class Typical(NamedTuple):
     """A size of result that one entry of a menu is the best for."""
 
     samples: int
-    extents: tuple[int, int]
+    extents: Shape
+
+    def by_rows(self) -> "Typical":
+        """As many cells, for tiles of one row. Those of a large image are better long."""
+        *_, height, width = self.extents
+        length = _LONG_ROW if height > _LONG_ROW else width
+        return self._replace(extents=(height * width // length, 1, length))
 
 
 def typical_sizes(one_plane: bool, one_row: bool, one_group: bool = False) -> list[Typical]:
@@ -207,8 +214,8 @@ def typical_sizes(one_plane: bool, one_row: bool, one_group: bool = False) -> li
         return [Typical(samples, (1, length)) for samples, length in sizes]
     if one_plane:  # Narrow, so that the rows of a volume fill the first's tiles too.
         return [Typical(1, (4096, 640)), Typical(1, (768, 640)), Typical(1024, (32, 32))]
-    # One group may come with one sample, and its width need suit no wide tile.
-    large = Typical(1, (4096, 160)) if one_group else Typical(32, (128, 128))
+    # One group may come with one sample. Neither width suits a tile that is wider than 64.
+    large = Typical(1, (4096, 160)) if one_group else Typical(16, (192, 192))
     return [large, Typical(32, (28, 28)), Typical(64, (14, 14))]
 
 

@@ -80,7 +80,7 @@ def _offers(task: Task, thorough: bool) -> Iterator[Offer]:
         for name, view, searches in arrangements:
             if size not in sizes[:twins]:  # Those that have a second kernel for aligned rows.
                 searches = [replace(s, source=s.source._replace(along_x=1)) for s in searches]
-            best = _best_for(searches, size)
+            best = _best_for(searches, size.by_rows() if view[0].axes[-2] == still(1) else size)
             if tilings := _at_this_size(searches, best):
                 found.append((sum(one.seconds for one in best if one), offer(name, view, tilings)))
         if found:
