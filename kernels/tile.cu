@@ -39,7 +39,8 @@ struct Params {
   Divisor tiles[RANK];        // a tile is one cell thick along the other axes
   Point extents;              // of the result
   Index rounds;               // of staging, for each channel
-  Divisor tap_blocks;
+  Divisor tap_blocks, taps[RANK];
+  Index filter_cells;    // the weights of one result channel
   Index wide_stores;     // whether the result is aligned for RESULT's copies
   Index lead_y, lead_x;  // how far the first tile's halo starts before the source does
 };
@@ -175,10 +176,10 @@ struct Patch {
     });
   }
 
-  // Applies taps `first` to `first + TAPS` along x to one row of the thread's window.
+  // Applies `count` taps along x from `first` on, and at most TAPS, to one row of the window.
   template <int TAPS>
   __device__ void add_row(const Staged* source, const Sum* weights, int row, int first,
-                          TapNumber outer) {
+                          TapNumber outer, int count = TAPS) {
     const int column = first * X.dilation / X.up;
     const Row<SOURCE, window_cells(X, TAPS), Operand> window(source +
                                                              place<SOURCE>(0, 0, row, column));
@@ -192,6 +193,7 @@ struct Patch {
             weights + place<WEIGHTS>(0, f * CHANNELS, tap_y, first));
 #pragma unroll
         for (int t = 0; t < TAPS; ++t) {
+          if (t >= count) continue;
           const int visit = tap_y * X.taps + first + t;
           const TapNumber tap = outer + (TRANSPOSED ? Y.taps * X.taps - 1 - visit : visit);
 #pragma unroll
@@ -208,16 +210,23 @@ struct Patch {
     }
   }
 
-  __device__ void add_channel(const Staged* source, const Sum* weights, TapNumber outer) {
+  // A last block has fewer `taps` along x than were staged. The zeros after them must meet no Inf.
+  __device__ void add_channel(const Staged* source, const Sum* weights, TapNumber outer, int taps) {
     constexpr int ROWS = window_cells(Y, Y.taps), ROW_STEP = Y.outputs == 1 ? Y.dilation : 1;
     constexpr int UNROLL = UNROLL_ROWS ? ROWS : 1, REST = X.taps % CHUNK;
+    const int rest = unsigned(taps) % CHUNK;
 #pragma unroll UNROLL
     for (int row = 0; row < ROWS; row += ROW_STEP) {
 #pragma unroll 1
-      for (int first = 0; first < X.taps - REST; first += CHUNK) {
+      for (int first = 0; first < taps - rest; first += CHUNK) {
         add_row<CHUNK>(source, weights, row, first, outer);
       }
-      if constexpr (REST > 0) add_row<larger(REST, 1)>(source, weights, row, X.taps - REST, outer);
+      if (rest == 0) continue;
+      if (REST > 0 && taps > X.taps - REST) {  // A whole chunk would pass the end of the tile.
+        add_row<larger(REST, 1)>(source, weights, row, taps - rest, outer, rest);
+      } else if (TAP_BLOCKS) {
+        add_row<CHUNK>(source, weights, row, taps - rest, outer, rest);
+      }
     }
   }
 };
@@ -274,8 +283,27 @@ __device__ void each_result(const Params& p, const Tile& tile, Visit visit) {
   }
 }
 
-// A transposed tile has zeros where no window is, and a last block of taps has zeros for weights.
-// Inf turns those into NaN. So a NaN, which is rare, is worked out again by the definition.
+// Whether all the weights of the block's results are finite.
+__device__ inline bool has_finite_weights(const Weight* weight, const Params& p, const Tile& tile) {
+  Sum zero = 0;
+#pragma unroll 1
+  for (unsigned n = 0; n < PLANES * FILTERS; ++n) {
+    const Box at{int(n / FILTERS), int(n % FILTERS), 0, 0};
+    if (!tile.in_result(p, at)) continue;
+    const Cell cell = tile.result_cell(p, at);
+#pragma unroll 1
+    for (Index term = threadIdx.x; term < p.filter_cells; term += THREADS) {
+      Cell one{cell.group, cell.channel, term, {}};
+#pragma unroll
+      for (int a = RANK - 1; a >= 0; --a) one.point[a] = p.taps[a].peel(one.channel);
+      zero += convert<Sum>(weight[p.convolution.weight_strides(one)]) * 0;
+    }
+  }
+  return !__syncthreads_or(zero != 0);
+}
+
+// A transposed tile has zeros where no window is, which a weight of Inf turns into NaN. Then each
+// NaN is worked out again by the definition.
 __device__ inline void recompute_nans(Result* staged, const Source* source, const Weight* weight,
                                       const Bias* bias, const Params& p, const Tile& tile) {
   each_result(p, tile, [&](const Box& at) {
@@ -333,11 +361,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       if (WEIGHTED)
         stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap, first_tap);
       finish_staging();
+      const int taps = TAP_BLOCKS ? min(p.taps[X_AXIS].value - first_tap, Index(X.taps)) : X.taps;
       constexpr int UNROLL = UNROLL_ROWS && sizeof(patch.cells) * Y.taps * X.taps < 1024 ? 2 : 1;
 #pragma unroll UNROLL
       for (int c = 0; c < CHANNELS; ++c) {
         patch.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
-                          my_weights + place<WEIGHTS>(0, c, 0, 0), window.number(outer.tap));
+                          my_weights + place<WEIGHTS>(0, c, 0, 0), window.number(outer.tap), taps);
       }
     }
   }
@@ -362,8 +391,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           return value;
         },
         [&] {
-          constexpr bool ADDS_ZEROS = WEIGHTED && is_float<Sum> && (TRANSPOSED || TAP_BLOCKS);
-          if (!ADDS_ZEROS || !__syncthreads_or(saw_nan)) return;
+          constexpr bool ADDS_ZEROS = WEIGHTED && is_float<Sum> && TRANSPOSED;
+          if (!ADDS_ZEROS || !__syncthreads_or(saw_nan) || has_finite_weights(weight, p, tile))
+            return;
           recompute_nans(shared.result, source, weight, bias, p, tile);
         });
   }

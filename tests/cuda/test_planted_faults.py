@@ -10,6 +10,7 @@ import pytest
 from gpuconv._cuda import selfcheck
 from tests.api import test_extreme_values as extreme
 from tests.simulator import replacing, simulated_gpu
+from tests.support.case import real_numbers
 from tests.support.checking import check_algorithms, check_case
 from tests.support.matrix import BY_NAME
 from tests.support.picks import WITH_AN_INTERIOR, by_model, for_large_problems, labelled
@@ -29,6 +30,11 @@ class Planted(NamedTuple):
 
 WRONG = "cells are wrong"
 
+
+def signed_zeros(case):
+    return {"x": 0 * case.operands(real_numbers)["x"]}, True
+
+
 # fmt: off
 FAULTS = {
     "tile_restages_without_a_barrier": Planted(
@@ -43,8 +49,11 @@ FAULTS = {
     "tile_trusts_absent_padding": Planted(
         "tile.cu", "saw_nan |= is_nan(value);", "",
         "conv_grad_input-depthwise_strided", "tile", WRONG, extreme.infinite_weights),
+    "tile_checks_only_the_first_filter": Planted(
+        "tile.cu", "n < PLANES * FILTERS;", "n < 1;",
+        "conv_grad_input-depthwise_strided", "tile", WRONG, extreme.infinite_weights),
     "tile_trusts_the_taps_that_fill_a_last_block": Planted(
-        "tile.cu", "(TRANSPOSED || TAP_BLOCKS);", "TRANSPOSED;",
+        "tile.cu", "if (t >= count) continue;", "",
         "conv-tap_blocks", "tile", WRONG, extreme.infinite_last_cell, labelled("taps=1024")),
     "tile_stores_wide_into_any_array": Planted(
         "tile.cu", " && p.wide_stores", "",
@@ -103,6 +112,12 @@ FAULTS = {
     "ties_go_to_the_last_cell": Planted(
         "combine.cuh", "later <= best", "later < best",
         "max_pool-overlapping", "direct", WRONG),
+    "a_maximum_prefers_one_zero": Planted(
+        "combine.cuh", "later == best ? best : ", "",
+        "max_pool-halving", "strip", "bits differ", signed_zeros),
+    "a_stack_passes_the_last_group": Planted(
+        "pool.cu", "i > 0 && to.group >= p.groups", "false",
+        "avg_pool_grad-planes", "direct", "out of bounds|race"),
     "relu_swallows_nan": Planted(
         "epilogue.cuh", "total < floor", "!(total >= floor)",
         "conv-depthwise_planes", "tile", WRONG, extreme.non_finite_data),

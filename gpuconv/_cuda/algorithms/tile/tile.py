@@ -134,8 +134,7 @@ def _arrangements(problem: Problem, operands: Operands[Any]) -> Iterator[tuple[s
         up = x.stride if problem.transposed else 1
         blocks = (round_up(_TAP_BLOCK, up), up) if x.dilation > 1 else (round_up(_TAP_BLOCK, up),)
         for taps in blocks:
-            # A last block's added zeros are repaired where they leave NaN, which integers cannot.
-            if taps < x.taps and not problem.pooling and operands.y.dtype == problem.dtype:
+            if taps < x.taps and not problem.pooling:
                 yield f"taps={taps},", (problem, operands, taps)
 
 
@@ -182,6 +181,8 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             "extents": search.extents,
             "rounds": search.rounds,
             "tap_blocks": Divisor(tap_blocks),
+            "taps": [Divisor(axis.taps) for axis in problem.axes],
+            "filter_cells": search.channels * problem.taps,
             "wide_stores": search.wide_stores,
             "lead_y": lead_y,
             "lead_x": lead_x,
