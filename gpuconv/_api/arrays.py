@@ -147,6 +147,15 @@ def adopt(names: Sequence[str], values: Sequence[Any]) -> list[Any]:
     return arrays
 
 
+def as_array(name: str, value: Any) -> Any:
+    """One operand as a NumPy or CuPy array."""
+    if type(value) is np.ndarray or runtime.is_device_array(value):
+        return value
+    if value is None:
+        raise TypeError(f"{name} is None; it must be an array")
+    return adopt((name,), (value,))[0]
+
+
 def adopt_out(out: Any) -> Any:
     """`out` as an array that shares its memory."""
     if runtime.is_device_array(out):

@@ -17,7 +17,7 @@ from gpuconv._plan.plan import Plan
 from gpuconv._plan.streaming import on_gpu_for_good
 
 from . import convolution, dispatch, gradients
-from .arrays import adopt, hand_back
+from .arrays import adopt, as_array, hand_back
 from .operations import explain
 
 _RANKS = "", "1d", "2d", "3d"
@@ -32,18 +32,11 @@ _ADJOINTS = {
 _SHARED_WITH_ADJOINT = "stride", "dilation", "groups", "channels_last", "precision", "device"
 
 
-def _array(name: str, value: Any) -> Any:
-    plain = type(value) is np.ndarray or runtime.is_device_array(value)
-    if value is None:
-        raise TypeError(f"{name} is None; it must be an array")
-    return value if plain else adopt((name,), (value,))[0]
-
-
 def _own_copy(name: str, value: Any) -> Any:
     """A copy on the host. A list stays one, so that it goes on taking each input's precision."""
     if value is None:
         return None
-    array = _array(name, value)
+    array = as_array(name, value)
     if runtime.is_device_array(array):
         return runtime.require().download(array)
     return list(np.array(array)) if isinstance(value, list | tuple) else np.array(array)
@@ -129,7 +122,7 @@ class Operator:
         self._require_linear(name)
         if self._weights[1] is not None:
             raise ValueError(f"{name} needs a linear operator; prepare one without a bias")
-        array = _array("the vector", vector)
+        array = as_array("the vector", vector)
         if array.shape not in ((prod(shape),), (prod(shape), 1)):
             raise ValueError(f"the vector has shape {array.shape}; {name} takes ({prod(shape)},)")
         return apply(array.reshape(shape)).reshape(-1, *array.shape[1:])
@@ -143,7 +136,7 @@ class Operator:
 
     @staticmethod
     def _checked(name: str, value: Any, shape: Shape) -> Any:
-        array = _array(name, value)
+        array = as_array(name, value)
         if array.shape != shape:
             raise ValueError(
                 f"{name} has shape {array.shape}, and this operator was prepared for {shape}; "
@@ -223,7 +216,7 @@ def prepare(function: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) 
         raise TypeError(f"function={function!r} must be a form of gpuconv.conv or conv_transpose")
     if kwargs.pop("out", None) is not None:
         raise TypeError("prepare takes no out; pass that when you call the operator")
-    example = _array("x", x)
+    example = as_array("x", x)
     plan = explain(function, example, *args, **kwargs)
     bound = inspect.signature(function).bind(example, *args, **kwargs)
     bound.apply_defaults()

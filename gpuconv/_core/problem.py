@@ -224,17 +224,3 @@ def swap_operands(operands: Operands[Any]) -> Operands[Any]:
         y=weight.transpose(2, 0, 1, *spatial),
         weight=y.transpose(1, 2, 0, *spatial),
     )
-
-
-# Under "reproducible", a weight gradient deals its terms round-robin to slices, each summed in
-# order. The slices are dealt round-robin to SUM_ROWS rows in the same way, and the rows are added
-# in order. These three numbers are part of the results' bits: changing one is a breaking change.
-SUM_ROWS = 32
-_SLICED_CELLS = 1 << 18
-_TERMS_PER_SLICE = 16
-
-
-def reproducible_slices(problem: Problem) -> int:
-    """The number of slices of a weight gradient's reproducible sum, from its shape alone."""
-    cells, terms = prod(problem.shapes.weight), problem.batch * problem.windows
-    return max(1, min(_SLICED_CELLS // max(cells, 1), terms // _TERMS_PER_SLICE))

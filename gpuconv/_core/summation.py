@@ -1,4 +1,4 @@
-"""Long float32 sums, which are cut into runs so that rounding cannot build up.
+"""The order of long sums. Those in float32 are cut into runs, so that rounding cannot build up.
 
 Under ``"reproducible"`` every device adds a cell's terms, in their documented order, like this::
 
@@ -31,10 +31,23 @@ from math import gcd, prod
 
 from .dtypes import FLOAT32, DType
 from .geometry import Axis, ceil_div
-from .problem import Problem, reproducible_slices
+from .problem import Problem
 
 LONGEST_RUN = 1 << 13
 """A float32 sum of so many terms of one sign is right to 2e-4. It is part of the results' bits."""
+
+# Under "reproducible", a weight gradient deals its terms round-robin to slices, each summed in
+# order. The slices are dealt round-robin to SUM_ROWS rows in the same way, and the rows are added
+# in order. These three numbers are part of the results' bits: changing one is a breaking change.
+SUM_ROWS = 32
+_SLICED_CELLS = 1 << 18
+_TERMS_PER_SLICE = 16
+
+
+def reproducible_slices(problem: Problem) -> int:
+    """The number of slices of a weight gradient's reproducible sum, from its shape alone."""
+    cells, terms = prod(problem.shapes.weight), problem.batch * problem.windows
+    return max(1, min(_SLICED_CELLS // max(cells, 1), terms // _TERMS_PER_SLICE))
 
 
 def _windows_over_a_cell(axis: Axis) -> int:

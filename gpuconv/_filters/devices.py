@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuconv._api.arrays import adopt, hand_back
+from gpuconv._api.arrays import hand_back
 from gpuconv._core.caches import cached
 from gpuconv._core.dtypes import Array
 from gpuconv._core.overlap import overlaps
@@ -20,15 +20,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 on_gpu = runtime.is_device_array
-
-
-def as_array(name: str, value: Any) -> Any:
-    """One operand as a NumPy or CuPy array, refusing what the core refuses."""
-    if type(value) is np.ndarray:
-        return value
-    if value is None:
-        raise TypeError(f"{name} is None; it must be an array")
-    return adopt((name,), (value,))[0]
 
 
 def module_of(array: Any) -> Any:

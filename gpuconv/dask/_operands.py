@@ -6,8 +6,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from gpuconv._api.arrays import as_array
 from gpuconv._cuda.runtime import is_device_array
-from gpuconv._filters.devices import as_array, on_host
+from gpuconv._filters.devices import on_host
 
 
 def checked(name: str, x: Any) -> Any:

@@ -9,11 +9,11 @@ from typing import Any, Literal, SupportsIndex
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from gpuconv._api.arrays import adopt_out
+from gpuconv._api.arrays import adopt_out, as_array
 from gpuconv._core import dtypes
 from gpuconv._core.dtypes import DType
 from gpuconv._core.geometry import PaddingMode
-from gpuconv._filters.devices import as_array, module_of
+from gpuconv._filters.devices import module_of
 
 Mode = Literal[
     "reflect", "constant", "nearest", "mirror", "wrap", "grid-mirror", "grid-constant", "grid-wrap"

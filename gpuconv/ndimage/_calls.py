@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 
 from gpuconv._api.arguments import omits_nan, one_of
-from gpuconv._api.arrays import hand_back
+from gpuconv._api.arrays import as_array, hand_back
 from gpuconv._core import caches
 from gpuconv._core.dtypes import DoesNotFit, DType, native, real_dtype, sum_dtype
 from gpuconv._core.passes import Filter, FilterStep
 from gpuconv._core.problem import Precision
-from gpuconv._filters.devices import as_array, device_of, on_gpu, on_host
+from gpuconv._filters.devices import device_of, on_gpu, on_host
 
 from . import _arguments, _devices
 from ._devices import FilterCall

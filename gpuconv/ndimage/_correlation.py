@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import NanPolicy, omits_nan, one_of
-from gpuconv._api.arrays import hand_back
+from gpuconv._api.arrays import as_array, hand_back
 from gpuconv._core import caches
 from gpuconv._core.dtypes import FLOAT64, is_whole
 from gpuconv._core.problem import Precision
 from gpuconv._filters import filters
-from gpuconv._filters.devices import as_array, device_of, module_of, on_host
+from gpuconv._filters.devices import device_of, module_of, on_host
 from gpuconv._filters.planning import explainable, explaining, stop
 from gpuconv._filters.sliding import Part, parts, plan
 

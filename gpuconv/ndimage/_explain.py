@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from gpuconv._api.arrays import as_array
 from gpuconv._api.operations import explained_by
 from gpuconv._core.algorithm import Configuration
 from gpuconv._core.geometry import Axis
 from gpuconv._core.passes import Chain, Filter, Footprint
 from gpuconv._core.problem import Operands, Problem
-from gpuconv._filters.devices import as_array
 from gpuconv._plan.plan import Plan
 
 from . import _devices

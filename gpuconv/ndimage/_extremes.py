@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from gpuconv._api.arrays import as_array
 from gpuconv._core.dtypes import Array, DType, is_whole, sum_dtype
 from gpuconv._core.passes import Chain, Filter, Footprint, FootprintRun, Pass
-from gpuconv._filters.devices import as_array, on_host
+from gpuconv._filters.devices import on_host
 
 from ._arguments import cells_before, chosen_axes, is_per_axis, padding_mode, per_axis, window_size
 from ._calls import Context

@@ -7,11 +7,12 @@ import numpy as np
 
 from gpuconv._api import dispatch
 from gpuconv._api.arguments import one_of
+from gpuconv._api.arrays import as_array
 from gpuconv._core import dtypes
 from gpuconv._core.geometry import Axis
 from gpuconv._core.problem import Pairs, Precision, Shape
 from gpuconv._filters import filters, planning
-from gpuconv._filters.devices import as_array, beside
+from gpuconv._filters.devices import beside
 from gpuconv._filters.filters import Border
 from gpuconv._filters.sliding import real_parts
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuconv._api.arguments import one_of
+from gpuconv._api.arrays import as_array
 from gpuconv._api.convolution import conv
 from gpuconv._core import caches, dtypes
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, Array, DType, is_whole, real_dtype
@@ -17,7 +18,7 @@ from gpuconv._core.partition import block_shape, box, cut, slices
 from gpuconv._core.problem import Precision, Shape
 from gpuconv._cpu.results import all_finite
 from gpuconv._filters import planning
-from gpuconv._filters.devices import as_array, device_of, handing_back, module_of, on_gpu
+from gpuconv._filters.devices import device_of, handing_back, module_of, on_gpu
 from gpuconv._filters.sliding import cells_read, real_parts
 from gpuconv._filters.weights import cast
 

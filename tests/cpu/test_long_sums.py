@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpuconv
-from gpuconv._core.problem import SUM_ROWS, reproducible_slices
+from gpuconv._core.summation import SUM_ROWS, reproducible_slices
 from gpuconv._cpu.sums import LongSums
 from tests.cpu.test_cpu import every_algorithm
 

@@ -12,8 +12,8 @@ import numpy as np
 from gpuconv._core.dtypes import Array, DType, is_whole
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.partition import Block, Region, block_shape, box, cut, restricted_axes, slices
-from gpuconv._core.problem import SUM_ROWS, Operands, Problem, Run, Shape, reproducible_slices
-from gpuconv._core.summation import needs_runs
+from gpuconv._core.problem import Operands, Problem, Run, Shape
+from gpuconv._core.summation import SUM_ROWS, needs_runs, reproducible_slices
 from gpuconv._cpu import costs
 from gpuconv._cpu.results import finish, write
 from gpuconv._cpu.runtime.scratch import Scratch

@@ -3,7 +3,8 @@
 from typing import Any
 
 from gpuconv._core.geometry import ceil_div
-from gpuconv._core.problem import Operands, Problem, reproducible_slices, swap, swap_operands
+from gpuconv._core.problem import Operands, Problem, swap, swap_operands
+from gpuconv._core.summation import reproducible_slices
 from gpuconv._cuda.model import SIMPLE_THREADS
 from gpuconv._cuda.runtime.program import Divisor, Program
 

@@ -3,8 +3,7 @@
 from gpuconv._core.dtypes import FLOAT32, FLOAT64, DType
 from gpuconv._core.geometry import ceil_div
 from gpuconv._core.lowering import empty_planes
-from gpuconv._core.problem import SUM_ROWS
-from gpuconv._core.summation import LONGEST_RUN
+from gpuconv._core.summation import LONGEST_RUN, SUM_ROWS
 from gpuconv._cuda.model import SIMPLE_THREADS, Card
 from gpuconv._cuda.runtime.program import Program
 from gpuconv._cuda.runtime.structs import Divisor

@@ -49,7 +49,7 @@ _SMALL_PLANE = 64
 _BOOL = np.dtype(bool)
 
 
-class _Planes:
+class _Slider:
     """Some windows on some planes, pooled in three flat buffers."""
 
     def __init__(self, problem: Problem, planes: Block, axes: list[Axis]) -> None:
@@ -119,9 +119,9 @@ def _has_negative_zero(cells: Array) -> bool:
     return not is_whole(cells.dtype) and cells.view(bits).min() == np.iinfo(bits).min
 
 
-def _windows(problem: Problem, block: Block) -> _Planes:
+def _windows(problem: Problem, block: Block) -> _Slider:
     pairs = zip(real_axes(problem), block[3:], strict=True)
-    return _Planes(problem, block[:3], [axis.part(some) for axis, some in pairs])
+    return _Slider(problem, block[:3], [axis.part(some) for axis, some in pairs])
 
 
 def _winners(problem: Problem, block: Block) -> Winners:
@@ -197,7 +197,7 @@ def _shares(problem: Problem, block: Block) -> Work:
     outputs = list(map(covering, axes, block[3:]))
     pairs = zip(axes, outputs, block[3:], strict=True)
     phases = [rebased(axis.part(some), cells).phase(0).axis for axis, some, cells in pairs]
-    planes, divisor = _Planes(problem, block[:3], phases), divisors(problem, outputs)
+    planes, divisor = _Slider(problem, block[:3], phases), divisors(problem, outputs)
     source, dtype = (*index[:3], *slices(outputs)), problem.sum_dtype
 
     def work(operands: Operands[Any], scratch: Scratch) -> None:
