@@ -226,5 +226,6 @@ def prepare(problem: Problem, threads: int, searcher: Searcher) -> Run:
     # Cutting no further inwards keeps a block consecutive, and of whole planes or a part of one.
     shape = shared_evenly(extents, shape, threads, range(_outermost(shape) + 1))
     plan = partial(_gradient, problem, None if averaging else searcher)
-    scratch_bytes = (32 if needs_runs(problem) else 16) * prod(shape) + searcher.scratch_bytes
+    cell_bytes = 32 if _counts_terms(problem) else 12 + adding_in(problem).itemsize
+    scratch_bytes = cell_bytes * prod(shape) + searcher.scratch_bytes
     return run_on_grid(extents, shape, plan, threads, scratch_bytes)
