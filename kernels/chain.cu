@@ -217,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   if (unneeded(flag)) return;
   const Line& line = p.line;
   Index segment = blockIdx.x;
-  const Place at = line.place(line.blocks.peel(segment));
+  const StripStart at = line.strip_start(line.blocks.peel(segment));
   const Index start = PLANES > 1 ? segment * line.segment : 0;
   const Index stop = PLANES > 1 ? min(start + line.segment, line.sizes[Z]) : 1;
   if constexpr (X_REACH > 0) clear_gaps();

@@ -23,7 +23,7 @@ struct Steps {
 };
 
 // A strip's first cell.
-struct Place {
+struct StripStart {
   Index y, x, channel, batch[BATCH_AXES];
   int rows;  // to store: fewer at the array's end, and none in a halo
 
@@ -48,12 +48,12 @@ struct Line {
   Index segment;  // planes for one block
 
   // This thread's strip, in the line's `block`-th block.
-  __device__ Place place(Index block) const {
+  __device__ StripStart strip_start(Index block) const {
     const int lane = threadIdx.x;
     const Index number = block * USEFUL + lane;
     Index rest = min(number, length - 1);
     const Index column = width.peel(rest);
-    Place at;
+    StripStart at;
     at.channel = column % CHANNELS;
     at.x = column / CHANNELS - X_HALO.before;
     at.y = strips.peel(rest) * ROWS;
@@ -144,7 +144,7 @@ __device__ bool holds(T number) {
 }
 
 // With a PRIOR_SIGN, the array `prior` holds a term that comes before the launch's own.
-__device__ inline List<Prior, ROWS> load_prior(const Prior* prior, const Place& at, Index z,
+__device__ inline List<Prior, ROWS> load_prior(const Prior* prior, const StripStart& at, Index z,
                                                const Line& line) {
   List<Prior, ROWS> strip = {};
   if constexpr (PRIOR_SIGN != 0) {
@@ -169,7 +169,7 @@ __device__ T joined(T total, T term, int sign, bool first) {
 // its dtype sets `misfit`.
 template <class T = Total>
 __device__ void store_strip(Result* result, int* misfit, const List<Prior, ROWS>& prior,
-                            const Sum (&terms)[SIGNS.SIZE][ROWS], const Place& at, Index z,
+                            const Sum (&terms)[SIGNS.SIZE][ROWS], const StripStart& at, Index z,
                             const Line& line) {
   if (at.rows == 0) return;
   result += at.offset(line.result, z);

@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   if (unneeded(flag)) return;
   const Line& line = p.line;
   Index z = blockIdx.x;
-  const Place at = line.place(line.blocks.peel(z));
+  const StripStart at = line.strip_start(line.blocks.peel(z));
 
   Sum best[1][ROWS];
 #pragma unroll

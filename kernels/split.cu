@@ -3,7 +3,7 @@
 //
 // A block owns a box of the weight: PLANES groups, FILTERS filters, CHANNELS channels and
 // Y.taps x X.taps taps. It sums one slice of the output's tiles, staging each as tile.cu does. A
-// thread owns all those taps for one channel and THREAD_FILTERS filters, and a patch of each tile.
+// thread owns all those taps for one channel and THREAD_FILTERS filters, and a swath of each tile.
 // Threads that own the same weights merge them at the end, and sum.cu adds the slices.
 #include "staging.cuh"
 #include "team.cuh"
@@ -32,18 +32,18 @@ union Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Adds a patch's terms. Only its first `rows` x `columns` cells are outputs; the others must be
+// Adds a swath's terms. Only its first `rows` x `columns` cells are outputs; the others must be
 // skipped rather than zeroed, because the source under them is real and may be NaN.
-__device__ inline void add_patch(Sum (&sums)[SUMS], const Source* source, const Gradient* gradient,
+__device__ inline void add_swath(Sum (&sums)[SUMS], const Source* source, const Gradient* gradient,
                                  Index rows, Index columns) {
   if (rows <= 0 || columns <= 0) return;
-  Sum patch[THREAD_FILTERS][Y.outputs][X.outputs];
+  Sum swath[THREAD_FILTERS][Y.outputs][X.outputs];
 #pragma unroll
   for (int n = 0; n < THREAD_FILTERS * Y.outputs; ++n) {
     const int f = n / Y.outputs, y = n % Y.outputs;
     const Row<GRADIENT, X.outputs, Sum> row(gradient + place<GRADIENT>(0, f, y, 0));
 #pragma unroll
-    for (int x = 0; x < X.outputs; ++x) patch[f][y][x] = row[x];
+    for (int x = 0; x < X.outputs; ++x) swath[f][y][x] = row[x];
   }
 #pragma unroll
   for (int row = 0; row < window_cells(Y, Y.taps); ++row) {
@@ -51,12 +51,12 @@ __device__ inline void add_patch(Sum (&sums)[SUMS], const Source* source, const 
 #pragma unroll
     for (int n = 0; n < Y.outputs * X.outputs; ++n) {
       const int y = n / X.outputs, x = n % X.outputs, tap_y = tap_over(Y, y, row);
-      if (!is_tap(Y, tap_y) || !(WHOLE_PATCHES || (y < rows && x < columns))) continue;
+      if (!is_tap(Y, tap_y) || !(WHOLE_SWATHS || (y < rows && x < columns))) continue;
 #pragma unroll
       for (int i = 0; i < THREAD_FILTERS * X.taps; ++i) {
         const int f = i / X.taps, tap_x = i % X.taps;
         sums[(f * Y.taps + tap_y) * X.taps + tap_x] +=
-            patch[f][y][x] * window[cell_under(X, x, tap_x)];
+            swath[f][y][x] * window[cell_under(X, x, tap_x)];
       }
     }
   }
@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           return Plane{by({sample, g, k, out}), g < p.groups && k < p.filters};
         });
     finish_staging();
-    add_patch(sums,
+    add_swath(sums,
               shared.in.source + place<SOURCE>(plane, c, y * thread_step(Y), x * thread_step(X)),
               shared.in.gradient + place<GRADIENT>(plane, f, y * Y.outputs, x * X.outputs),
               y_axis.out - out_y - y * Y.outputs, x_axis.out - out_x - x * X.outputs);

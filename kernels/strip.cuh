@@ -21,7 +21,7 @@ __device__ inline Cell moved(Cell corner, int z, int y, int x = 0) {
 }
 
 // Where a position along one axis is in memory, if it is anywhere.
-struct Place {
+struct AxisCell {
   Index cell;
   bool real;
 };
@@ -31,7 +31,7 @@ struct Bounds {
   const Point& extents;
 
   static constexpr bool maps(int) { return false; }
-  __device__ Place operator()(int axis, Index position) const {
+  __device__ AxisCell operator()(int axis, Index position) const {
     return {position, is_inside(position, extents[axis])};
   }
 };
@@ -42,7 +42,7 @@ struct Padding {
   const Window& window;
 
   static constexpr bool maps(int axis) { return mode_of(axis) != Mode::zeros; }
-  __device__ Place operator()(int a, Index position) const {
+  __device__ AxisCell operator()(int a, Index position) const {
     const Axis& axis = window.axes[a];
     if (!maps(a)) return {position, is_inside(position, TRANSPOSED ? axis.out : axis.size)};
     const Index cell = near_cell(min(position, axis.end - 1), axis.size, mode_of(a));
@@ -57,17 +57,17 @@ __device__ void along_row(T* array, const Strides& strides, Positions positions,
                           Visit visit) {
   bool real = true;
   unrolled<X_AXIS>([&](int axis) {
-    const Place place = positions(axis, first.point[axis]);
-    first.point[axis] = place.cell;
-    real &= place.real;
+    const AxisCell found = positions(axis, first.point[axis]);
+    first.point[axis] = found.cell;
+    real &= found.real;
   });
   const Index start = first.point[X_AXIS], step = STEP ? STEP : strides.spatial[X_AXIS];
   first.point[X_AXIS] = 0;
   T* row = array + settled(strides(first) + (Positions::maps(X_AXIS) ? 0 : start * step));
   unrolled<N>([&](int x) {
-    const Place place = positions(X_AXIS, start + x);
-    const Index offset = Positions::maps(X_AXIS) ? settled(place.cell * step) : x * step;
-    visit(x, row + offset, real && place.real);
+    const AxisCell found = positions(X_AXIS, start + x);
+    const Index offset = Positions::maps(X_AXIS) ? settled(found.cell * step) : x * step;
+    visit(x, row + offset, real && found.real);
   });
 }
 

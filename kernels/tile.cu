@@ -150,8 +150,8 @@ __device__ inline void stage_weights(Sum* staged, const Weight* weight, const Pa
   });
 }
 
-// A thread's cells, and the main loop.
-struct Patch {
+// A thread's part of the tile, and the main loop.
+struct Swath {
   State cells[THREAD_FILTERS][Y.outputs][X.outputs];
   Sum closed_runs[THREAD_FILTERS][Y.outputs][X.outputs] = {};
   int run = 0;  // No cell has more terms than this in its open run.
@@ -249,15 +249,15 @@ __device__ void send(T* array, const Strides& strides, const T* staged, const Pa
 // Sends `value(state, at)` for each cell through shared memory, which makes the stores coalesce.
 // `repair()` may change them there.
 template <class T, class Value, class Repair>
-__device__ void emit(T* array, const Strides& strides, T* staged, Patch& patch, const Box& corner,
+__device__ void emit(T* array, const Strides& strides, T* staged, Swath& swath, const Box& corner,
                      const Params& p, const Tile& tile, Value value, Repair repair) {
   __syncthreads();
   T* mine = staged + place<RESULT>(corner);
-  patch.each([&](State&, const Box& at) {
+  swath.each([&](State&, const Box& at) {
     if (at.x % RESULT.word || (WORKERS < THREADS && threadIdx.x >= WORKERS)) return;
     store_cells<RESULT.word>(mine + place<RESULT>(at), [&](int i) {
       return value(
-          patch.cells[at.channel][at.y][at.x + i],
+          swath.cells[at.channel][at.y][at.x + i],
           Box{corner.plane, corner.channel + at.channel, corner.y + at.y, corner.x + at.x + i});
     });
   });
@@ -348,8 +348,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const Sum* my_weights =
       shared.in.weights + place<WEIGHTS>(plane, corner.channel * CHANNELS, 0, 0);
 
-  Patch patch;
-  patch.each([](State& state, Box) { state = initial_state(); });
+  Swath swath;
+  swath.each([](State& state, Box) { state = initial_state(); });
   for (Index channel = 0; channel < (ALL_CHANNELS ? 1 : p.channels); channel += CHANNELS) {
     for (Index round = 0; round < (RANK > 2 || TAP_BLOCKS ? p.rounds : 1); ++round) {
       Index visit = round;
@@ -362,16 +362,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         stage_weights(shared.in.weights, weight, p, tile, channel, outer.tap, first_tap);
       finish_staging();
       const int taps = TAP_BLOCKS ? min(p.taps[X_AXIS].value - first_tap, Index(X.taps)) : X.taps;
-      constexpr int UNROLL = UNROLL_ROWS && sizeof(patch.cells) * Y.taps * X.taps < 1024 ? 2 : 1;
+      constexpr int UNROLL = UNROLL_ROWS && sizeof(swath.cells) * Y.taps * X.taps < 1024 ? 2 : 1;
 #pragma unroll UNROLL
       for (int c = 0; c < CHANNELS; ++c) {
-        patch.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
+        swath.add_channel(my_source + place<SOURCE>(0, c, 0, 0),
                           my_weights + place<WEIGHTS>(0, c, 0, 0), window.number(outer.tap), taps);
       }
     }
   }
 
-  patch.each_long_sum([](Sum& closed, Sum& open) { open += closed; });
+  swath.each_long_sum([](Sum& closed, Sum& open) { open += closed; });
 
   if (OP != Op::argmax || FLAT_INDICES) {
     Sum biases[THREAD_FILTERS];
@@ -383,7 +383,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     bool saw_nan = false;
     emit(
-        result, p.result_strides, shared.result, patch, corner, p, tile,
+        result, p.result_strides, shared.result, swath, corner, p, tile,
         [&](State state, const Box& at) {
           const Result value =
               result_of(p, state, tile.result_cell(p, at), biases[at.channel - corner.channel]);
@@ -399,7 +399,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   }
   if (OP == Op::argmax) {
     emit(
-        winners, p.pooling.winner_strides, shared.winners, patch, corner, p, tile,
+        winners, p.pooling.winner_strides, shared.winners, swath, corner, p, tile,
         [&](State state, const Box& at) {
           return p.pooling.winner(window, state, tile.result_cell(p, at).point);
         },

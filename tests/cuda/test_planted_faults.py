@@ -74,7 +74,7 @@ FAULTS = {
         "doubling.cu", "row == p.negated_row", "row != p.negated_row",
         "conv-complex64", "direct", WRONG),
     "strip_reads_past_a_row": Planted(
-        "strip.cuh", "real && place.real);", "real);",
+        "strip.cuh", "real && found.real);", "real);",
         "conv-depthwise_planes", "strip", "out of bounds|race"),
     "strip_pools_the_overhang": Planted(
         "strip.cuh", "!OVERHANG || position < axis.end", "true",

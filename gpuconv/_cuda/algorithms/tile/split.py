@@ -63,7 +63,7 @@ ALGORITHM: GpuAlgorithm = Algorithm(_offers, _record)
 
 def _launch(program: Program, problem: Problem, operands: Operands[Any], best: Tiling) -> None:
     x, y, partial = operands[:3]
-    patch = best.patch
+    swath = best.swath
     program.launch(
         "split",
         {
@@ -71,13 +71,13 @@ def _launch(program: Program, problem: Problem, operands: Operands[Any], best: T
             "Source": x.dtype,
             "Gradient": y.dtype,
             "Sum": partial.dtype,
-            "Y": patch.y,
-            "X": patch.x,
+            "Y": swath.y,
+            "X": swath.x,
             "SOURCE": best.source.layout,
             "GRADIENT": best.gradient.layout,
-            "THREAD_FILTERS": patch.filters,
-            "WHOLE_PATCHES": patch.whole,
-            "RESIDENT": program.card.promised_blocks(best.threads, patch.registers, best.resident),
+            "THREAD_FILTERS": swath.filters,
+            "WHOLE_SWATHS": swath.whole,
+            "RESIDENT": program.card.promised_blocks(best.threads, swath.registers, best.resident),
         },
         [x, y, partial],
         {

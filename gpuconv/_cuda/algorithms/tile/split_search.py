@@ -1,4 +1,4 @@
-"""The shape of ``split.cu``'s patches, blocks and slices: each is tried against the cost model."""
+"""The shape of ``split.cu``'s swaths, blocks and slices: each is tried against the cost model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,20 +20,20 @@ from .staging import Access, Box, Staged, Typical, stage, thread_grids, typical_
 
 # Limits that keep a thread in its registers and a compilation under a second.
 _SUM_WORDS = 72
-_PATCH_CELLS = 64
+_SWATH_CELLS = 64
 _WINDOW_CELLS = 256
 _UNROLLED = 1600
 _REGISTERS = 232
 
 
-class Patch(NamedTuple):
+class Swath(NamedTuple):
     """What one thread does with each tile."""
 
     y: Slide
     x: Slide
     filters: int
     whole: bool
-    """Whether each patch is wholly inside the output or wholly outside it."""
+    """Whether each swath is wholly inside the output or wholly outside it."""
     registers: int
     terms: int
     instructions: float
@@ -42,7 +42,7 @@ class Patch(NamedTuple):
 
 class Tiling(NamedTuple):
     seconds: float
-    patch: Patch
+    swath: Swath
     source: Staged
     gradient: Staged
     threads: int
@@ -55,11 +55,11 @@ class Tiling(NamedTuple):
 
     @property
     def label(self) -> str:
-        patch, (planes, channels, _, _) = self.patch, self.source.layout.extent
+        swath, (planes, channels, _, _) = self.swath, self.source.layout.extent
         return (
-            f"thread={patch.filters}x{patch.y.outputs}x{patch.x.outputs},"
+            f"thread={swath.filters}x{swath.y.outputs}x{swath.x.outputs},"
             f"block={planes}x{channels}x{self.gradient.layout.extent.channel}x"
-            f"{patch.y.tile}x{patch.x.tile}"
+            f"{swath.y.tile}x{swath.x.tile}"
         )
 
 
@@ -72,7 +72,7 @@ class Search:
     gradient: Access
     card: Card
     may_be_whole: bool = True
-    """Whether a kernel may count on patches that lie wholly inside the output or wholly outside."""
+    """Whether a kernel may count on swaths that lie wholly inside the output or wholly outside."""
 
     @cached_property
     def sums(self) -> DType:
@@ -114,16 +114,16 @@ class Search:
         similar = self.problem.but(axes=axes, batch=typical.samples)
         if (found := _search(replace(self, problem=similar))) is None:
             return None
-        patch, (planes, channels, _, _) = found.patch, found.source.layout.extent
-        if patch.whole and not self._whole(patch.y.outputs, patch.x.outputs):
+        swath, (planes, channels, _, _) = found.swath, found.source.layout.extent
+        if swath.whole and not self._whole(swath.y.outputs, swath.x.outputs):
             return None
-        groups = found.gradient.layout.extent.channel // patch.filters
-        return self._tiling(patch, planes, channels, groups)
+        groups = found.gradient.layout.extent.channel // swath.filters
+        return self._tiling(swath, planes, channels, groups)
 
     def _whole(self, rows: int, columns: int) -> bool:
         return self.may_be_whole and not (self.outs[-2] % rows or self.outs[-1] % columns)
 
-    def _patches(self, planes: int) -> Iterator[Patch]:
+    def _swaths(self, planes: int) -> Iterator[Swath]:
         y_axis, x_axis = self.problem.axes[-2:]
         words = self.sums.itemsize // 4
         counts = (y_axis.out, 8), (x_axis.out, 8), (self.problem.filters, 8)
@@ -134,7 +134,7 @@ class Search:
             # Later blocks of taps must start as the first does, relative to aligned copies.
             wide = min(room, 32, max(1, _WINDOW_CELLS // 2 // x_axis.dilation))
             taps_x = x_axis.taps if x_axis.taps <= wide else wide // copy.x * copy.x
-            if not taps_x or cells > _PATCH_CELLS:
+            if not taps_x or cells > _SWATH_CELLS:
                 continue
             tall = min(room // taps_x, max(1, 32 // y_axis.dilation))
             taps_y = ceil_div(y_axis.taps, ceil_div(y_axis.taps, tall))
@@ -148,7 +148,7 @@ class Search:
             gradient_word = self.gradient.widths(planes, rx)[0]
             conversions = (lines * used + cells) * (self.source.itemsize != self.sums.itemsize)
             masking = 0 if whole else ry * rx * taps_y
-            yield Patch(
+            yield Swath(
                 y,
                 x,
                 filters,
@@ -163,27 +163,27 @@ class Search:
     def tilings(self) -> Iterator[Tiling]:
         problem = self.problem
         for planes in powers_of_two(problem.groups, 32):
-            patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
-            # The frugal patches and a sample of the rest keep the search to milliseconds.
-            patches.sort(key=lambda patch: (patch.instructions + 80) / patch.terms)
-            for patch in patches[:6] + patches[6::4]:
-                readers = (self.source, patch.x.step), (self.gradient, patch.x.outputs)
+            swaths = [swath for swath in self._swaths(planes) if swath.registers <= _REGISTERS]
+            # The frugal swaths and a sample of the rest keep the search to milliseconds.
+            swaths.sort(key=lambda swath: (swath.instructions + 80) / swath.terms)
+            for swath in swaths[:6] + swaths[6::4]:
+                readers = (self.source, swath.x.step), (self.gradient, swath.x.outputs)
                 least = ceil_div(
                     max(access.lanes(planes, step) for access, step in readers), planes
                 )
-                most, wanted = 256 // planes // least, ceil_div(problem.filters, patch.filters)
+                most, wanted = 256 // planes // least, ceil_div(problem.filters, swath.filters)
                 for channels in powers_of_two(problem.channels, most)[-3:]:
                     for groups in powers_of_two(wanted, most // channels)[-3:]:
                         teams = planes * channels * groups
-                        for y, x in thread_grids(patch.y, patch.x, self.outs[-2:], teams, least):
-                            placed = patch._replace(y=y, x=x)
+                        for y, x in thread_grids(swath.y, swath.x, self.outs[-2:], teams, least):
+                            placed = swath._replace(y=y, x=x)
                             if tiling := self._tiling(placed, planes, channels, groups):
                                 yield tiling
 
-    def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
-        card, problem, size, y, x = self.card, self.problem, self.sums.itemsize, patch.y, patch.x
-        team, filters = y.threads * x.threads, groups * patch.filters
-        threads, sums = planes * team * channels * groups, patch.filters * y.taps * x.taps
+    def _tiling(self, swath: Swath, planes: int, channels: int, groups: int) -> Tiling | None:
+        card, problem, size, y, x = self.card, self.problem, self.sums.itemsize, swath.y, swath.x
+        team, filters = y.threads * x.threads, groups * swath.filters
+        threads, sums = planes * team * channels * groups, swath.filters * y.taps * x.taps
         source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
         gradient = stage(self.gradient, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
         staged = source.nbytes + gradient.nbytes
@@ -195,13 +195,13 @@ class Search:
         weight = problem.filters, problem.channels, problem.groups, *(a.taps for a in problem.axes)
         boxes = tuple(map(ceil_div, weight, (filters, channels, planes, *ones, y.taps, x.taps)))
         tiles = tuple(map(ceil_div, self.outs, (*ones, y.tile, x.tile)))
-        resident = card.resident_blocks(threads, patch.registers, shared)
+        resident = card.resident_blocks(threads, swath.registers, shared)
         wave, work = card.multiprocessors * resident, problem.batch * prod(tiles)
         slices = filling_slices(prod(boxes), wave)
         rounds = min(ceil_div(work, slices), LONGEST_RUN // 2 // (y.outputs * x.outputs))
         slices = ceil_div(work, rounds)
 
-        each_round = 60 + source.instructions + gradient.instructions + patch.instructions
+        each_round = 60 + source.instructions + gradient.instructions + swath.instructions
         merging = sums * (4 + 8 / team) + 10 * team.bit_length()
         issue = threads * (100 + merging + rounds * each_round) / card.issue_rate
         seconds = card.seconds(
@@ -209,15 +209,15 @@ class Search:
             threads=threads,
             resident=resident,
             clocks=overlapped(
-                max(issue, threads * rounds * patch.terms / card.fma_rate(self.sums)),
-                rounds * (threads * patch.shared_words / 32 + staged / 64),
+                max(issue, threads * rounds * swath.terms / card.fma_rate(self.sums)),
+                rounds * (threads * swath.shared_words / 32 + staged / 64),
                 rounds * (source.traffic + gradient.traffic) / L2_BYTES_PER_CLOCK,
             ),
             waits=1 + rounds * max(source.waits, gradient.waits),
             nbytes=self.nbytes + 2 * slices * prod(weight) * size,
         )
         return Tiling(
-            seconds, patch, source, gradient, threads, resident, shared, boxes, tiles, slices
+            seconds, swath, source, gradient, threads, resident, shared, boxes, tiles, slices
         )
 
 

@@ -141,7 +141,7 @@ def _arrangements(problem: Problem, operands: Operands[Any]) -> Iterator[tuple[s
 def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
     search, problem = Search.of(step, taps, program.card), step.problem
     tap_blocks = ceil_div(problem.axes[-1].taps, taps)
-    patch, (lead_y, lead_x) = best.patch, search.leads(best)
+    swath, (lead_y, lead_x) = best.swath, search.leads(best)
     program.launch(
         "tile",
         {
@@ -151,19 +151,19 @@ def _launch(program: Program, step: Pass, taps: int, best: Tiling) -> None:
             "BIASED": bool(step.bias),
             "REPAIRS_NANS": program.repairs_nans,
             "RELU": problem.relu,
-            "Y": patch.y,
-            "X": patch.x,
+            "Y": swath.y,
+            "X": swath.x,
             "SOURCE": best.source.layout,
             "WEIGHTS": best.weights.layout,
             "RESULT": best.result.layout,
             "RESULT_BY_CELL": best.result_by_cell.layout,
-            "THREAD_FILTERS": patch.filters,
+            "THREAD_FILTERS": swath.filters,
             "TAP_BLOCKS": tap_blocks > 1,
             "ALL_CHANNELS": best.source.layout.extent.channel == search.channels,
             "WIDEN": search.source.converts,
-            "CHUNK": patch.chunk,
-            "UNROLL_ROWS": patch.unrolled,
-            "RESIDENT": program.card.promised_blocks(best.threads, patch.registers, best.resident),
+            "CHUNK": swath.chunk,
+            "UNROLL_ROWS": swath.unrolled,
+            "RESIDENT": program.card.promised_blocks(best.threads, swath.registers, best.resident),
         },
         [step.source, step.weight, step.bias, step.result, step.winners],
         {

@@ -1,4 +1,4 @@
-"""The shape of ``tile.cu``'s patches, blocks and staging: each is tried against the cost model."""
+"""The shape of ``tile.cu``'s swaths, blocks and staging: each is tried against the cost model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ _INSTRUCTIONS = {"convolve": 1, "mean": 1, "spread": 1, "route": 3, "max": 3, "a
 """Issue slots for each term. Comparisons and selections run at half rate."""
 
 
-class Patch(NamedTuple):
+class Swath(NamedTuple):
     """What one thread does."""
 
     y: Slide
@@ -53,7 +53,7 @@ class Patch(NamedTuple):
 
 class Tiling(NamedTuple):
     seconds: float
-    patch: Patch
+    swath: Swath
     source: Staged
     weights: Staged
     result: Staged
@@ -67,11 +67,11 @@ class Tiling(NamedTuple):
 
     @property
     def label(self) -> str:
-        patch, (planes, channels, _, _) = self.patch, self.source.layout.extent
+        swath, (planes, channels, _, _) = self.swath, self.source.layout.extent
         return (
-            f"thread={patch.filters}x{patch.y.outputs}x{patch.x.outputs},"
+            f"thread={swath.filters}x{swath.y.outputs}x{swath.x.outputs},"
             f"block={planes}x{channels}x{self.result.layout.extent.channel}x"
-            f"{patch.y.tile}x{patch.x.tile}"
+            f"{swath.y.tile}x{swath.x.tile}"
         )
 
 
@@ -171,15 +171,15 @@ class Search:
     def like(self, other: Tiling) -> Tiling | None:
         """The same kernel, at this size."""
         planes, channels, _, _ = other.source.layout.extent
-        groups = other.result.layout.extent.channel // other.patch.filters
-        return self._tiling(other.patch, planes, channels, groups)
+        groups = other.result.layout.extent.channel // other.swath.filters
+        return self._tiling(other.swath, planes, channels, groups)
 
     def leads(self, tiling: Tiling) -> list[int]:
         """How far the first tile's halo starts before the source does, along y and x."""
         pairs = zip(self.axes, (1, tiling.source.layout.copy.x), strict=True)
         return [slide(axis, self.transposed, 1, align)[1] for axis, align in pairs]
 
-    def _patches(self, planes: int) -> Iterator[Patch]:
+    def _swaths(self, planes: int) -> Iterator[Swath]:
         y_axis, x_axis = self.axes
         transposed, sums = self.transposed, self.sums.itemsize
         up_y, up_x = (axis.stride if transposed else 1 for axis in (y_axis, x_axis))
@@ -215,7 +215,7 @@ class Search:
             conversions = 1.5 * lines * cells * (self.source.itemsize < sums)
             looping = 0 if unrolled else lines * (4 + 5 * y.outputs * (y.outputs > 1))
             kept = self.weighted * min(64, chunk * (filters * y.taps if unrolled and ry > 1 else 2))
-            yield Patch(
+            yield Swath(
                 y,
                 x,
                 filters,
@@ -231,53 +231,53 @@ class Search:
     def tilings(self) -> Iterator[Tiling]:
         stagings = [n for n in range(1 if self.ordered else 8, 0, -1) if self.channels % n == 0]
         for planes in powers_of_two(self.planes, 32):
-            patches = [patch for patch in self._patches(planes) if patch.registers <= _REGISTERS]
-            # The frugal patches and a sample of the rest keep the search to milliseconds.
-            patches.sort(key=lambda patch: (patch.instructions + 40) / patch.terms)
-            for patch in patches[:10] + patches[10::3]:
-                for groups, (y, x) in self._blocks(patch, planes):
+            swaths = [swath for swath in self._swaths(planes) if swath.registers <= _REGISTERS]
+            # The frugal swaths and a sample of the rest keep the search to milliseconds.
+            swaths.sort(key=lambda swath: (swath.instructions + 40) / swath.terms)
+            for swath in swaths[:10] + swaths[10::3]:
+                for groups, (y, x) in self._blocks(swath, planes):
                     for channels in stagings:
-                        placed = patch._replace(y=y, x=x)
+                        placed = swath._replace(y=y, x=x)
                         if tiling := self._tiling(placed, planes, channels, groups):
                             yield tiling
                             if tiling.resident > 2:
                                 break
 
-    def _blocks(self, patch: Patch, planes: int) -> Iterator[tuple[int, tuple[Slide, Slide]]]:
+    def _blocks(self, swath: Swath, planes: int) -> Iterator[tuple[int, tuple[Slide, Slide]]]:
         """Groups of threads along filters, and the threads of each along y and x."""
-        least = ceil_div(self.source.lanes(planes, patch.x.step), planes)
-        wanted = ceil_div(self.filters, patch.filters)
+        least = ceil_div(self.source.lanes(planes, swath.x.step), planes)
+        wanted = ceil_div(self.filters, swath.filters)
         for groups in powers_of_two(wanted, 256 // planes // least)[-3:]:
             sizes = self.extents[-2:]
-            for grid in thread_grids(patch.y, patch.x, sizes, planes * groups, least, whole=True):
+            for grid in thread_grids(swath.y, swath.x, sizes, planes * groups, least, whole=True):
                 yield groups, grid
 
-    def _tiling(self, patch: Patch, planes: int, channels: int, groups: int) -> Tiling | None:
-        card, sums, y, x = self.card, self.sums, patch.y, patch.x
-        filters = groups * patch.filters
+    def _tiling(self, swath: Swath, planes: int, channels: int, groups: int) -> Tiling | None:
+        card, sums, y, x = self.card, self.sums, swath.y, swath.x
+        filters = groups * swath.filters
         threads = round_up(planes * y.threads * x.threads * groups, 32)
         source = stage(self.source, Box(planes, channels, y.staged, x.staged), x.step, threads)
-        word = gcd(16 // sums.itemsize, 0 if patch.chunk == x.taps else patch.chunk)
+        word = gcd(16 // sums.itemsize, 0 if swath.chunk == x.taps else swath.chunk)
         box = Box(planes, filters * channels, y.taps, x.taps) if self.weighted else Box(1, 1, 1, 1)
         weights = stage(Access(sums.itemsize), box, word, threads)
         result = stage(self.result, Box(planes, filters, y.tile, x.tile), x.outputs, threads)
         shared = max(source.nbytes + weights.nbytes, result.layout.cells * self.result_size + 16)
-        resident = card.resident_blocks(threads, patch.registers, shared)
+        resident = card.resident_blocks(threads, swath.registers, shared)
         if shared > card.shared_per_block or not resident:
             return None
 
         near = ceil_div(self.groups, planes) if self.source.by_cell else 1
         tiles = *self.extents[:-2], *map(ceil_div, self.extents[-2:], (y.tile, x.tile))
         grid = ceil_div(self.filters, filters), near, *tiles, ceil_div(self.planes, planes * near)
-        outputs = patch.filters * y.outputs * x.outputs
+        outputs = swath.filters * y.outputs * x.outputs
         by_cell = stage(self.result, result.layout.extent, x.outputs, threads, wide=False)
         sent = result if self.wide_stores else by_cell
         storing, written = sent.instructions, sent.traffic
 
         rounds = self.channels // channels * self.rounds
         staging = source.instructions * (2 if self.op in ("route", "spread") else 1)
-        each_round = staging + self.weighted * weights.instructions + channels * patch.instructions
-        words = rounds * channels * patch.shared_words + outputs * self.result_size / 2
+        each_round = staging + self.weighted * weights.instructions + channels * swath.instructions
+        words = rounds * channels * swath.shared_words + outputs * self.result_size / 2
         traffic = rounds * (source.traffic + self.weighted * weights.traffic) + written
         issue = threads * (120 + rounds * each_round + 3 * outputs + storing) / card.issue_rate
         seconds = card.seconds(
@@ -285,7 +285,7 @@ class Search:
             threads=threads,
             resident=resident,
             clocks=overlapped(
-                max(issue, threads * rounds * channels * patch.terms / card.fma_rate(sums)),
+                max(issue, threads * rounds * channels * swath.terms / card.fma_rate(sums)),
                 threads * words / 32 + rounds * source.nbytes / 64,
                 traffic / L2_BYTES_PER_CLOCK,
             ),
@@ -293,7 +293,7 @@ class Search:
             nbytes=self.nbytes * (1 + PARTIAL_SECTOR_COST * sent.waste),
         )
         staged = source, weights, result, by_cell
-        return Tiling(seconds, patch, *staged, threads, resident, shared, grid)
+        return Tiling(seconds, swath, *staged, threads, resident, shared, grid)
 
 
 @cached
