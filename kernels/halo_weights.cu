@@ -46,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     taps[a] = p.axes[a].taps.peel(plane) + (a == RANK - 2 ? stack_tap : 0);
 
   const Index first_channel = (slab * p.planes + plane) * TAP_CELLS - column.group * p.channels;
-  Vector<Factor, CHUNK> cells;
+  Weight loaded[CHUNK];
+  unsigned present = 0;
 #pragma unroll
   for (int i = 0; i < CHUNK; ++i) {
     const Index channel = first_channel + i % TAP_CELLS;
@@ -61,7 +62,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       if (TRANSPOSED) real &= reach >= 0 && axis.spacing.peel(cell.point[a]) == 0;
       real &= cell.point[a] < axis.count;
     }
-    cells[i] = present_if(real, convert<Factor>(*address_if(real, weight, p.weight_strides(cell))));
+    loaded[i] = *address_if(real, weight, p.weight_strides(cell));
+    present |= real << i;
   }
+  present = opaque(present);  // Or else there are too few predicates to load all at once.
+  Vector<Factor, CHUNK> cells;
+#pragma unroll
+  for (int i = 0; i < CHUNK; ++i)
+    cells[i] = present_if(present >> i & 1, convert<Factor>(loaded[i]));
   store_chunk<false>(packed + row * PARTS * width + own, width, cells);
 }
