@@ -8,7 +8,12 @@
 // sums leave in the caller's layout, with the bias.
 //
 // A transposed convolution comes as a stride-1 one with a column for each filter and each remainder
-// of the strides, so that a block writes whole runs of the result.
+// of the strides, so that a block writes adjacent cells of the result.
+//
+//   site   a place in the source that a block reads     position  its place in the halo
+//   chunk  16 bytes of a site's channels                plane     one chunk of every site
+//   slab   the PLANES planes that are staged together   step      two chunks, one `mma` deep
+//   stage  the weights of STEPS steps                   round     one of a slab's ROUNDS stages
 #include "halo_results.cuh"
 
 constexpr int AHEAD = STAGES - 1;  // stages being copied at any time
@@ -50,7 +55,7 @@ __device__ void sweep(Shared& shared, const Block& block, const Source* source,
 #pragma unroll
   for (int i = 0; i < AHEAD; ++i) fill(first_stage + i);
   Index stage = first_stage;
-  const auto run_round = [&](int round, auto meanwhile) {
+  const auto multiply_round = [&](int round, auto meanwhile) {
     await_stages<AHEAD - 1>();
     publish_tiles();
     __syncthreads();  // This stage has landed, and nothing reads the one that is written next.
@@ -70,9 +75,9 @@ __device__ void sweep(Shared& shared, const Block& block, const Source* source,
       loader.stage(halo, slab);
     }
     // Within a round, the loads are issued between the products.
-    if constexpr (PREFETCHES) run_round(0, [&] { loader.prefetch(slab + 1); });
+    if constexpr (PREFETCHES) multiply_round(0, [&] { loader.prefetch(slab + 1); });
 #pragma unroll 1
-    for (int round = PREFETCHES; round < ROUNDS; ++round) run_round(round, [] {});
+    for (int round = PREFETCHES; round < ROUNDS; ++round) multiply_round(round, [] {});
     __syncthreads();  // Nothing reads the halo any more.
   }
 }

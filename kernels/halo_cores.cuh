@@ -1,7 +1,7 @@
 // The arithmetic of halo.cu: sums += A B for one stage of weights.
 //
 // A warp owns M x N tiles. Its rows of A are wherever the tables say that they are in the halo. A
-// step is two chunks, the depth of one tensor-core instruction.
+// run is the steps that the tensor cores add up by themselves, before their total joins the sums.
 #pragma once
 #include "gemm_sums.cuh"
 #include "halo_loader.cuh"
@@ -14,7 +14,9 @@ constexpr int LEVEL_TILES = M / STACK;
 struct Sums : MmaSums<Sum, M, N> {
   __device__ explicit Sums(int place_in_warp) {
     const int warp = threadIdx.x / 32;
-    top = warp / WARPS_ACROSS * 16, left = warp % WARPS_ACROSS * 8 * N, lane = place_in_warp;
+    top = warp / WARPS_ACROSS * 16;
+    left = warp % WARPS_ACROSS * 8 * N;
+    lane = place_in_warp;
   }
 
   __device__ int tile_row(int m) const { return top + 16 * WARPS_DOWN * m; }
@@ -98,7 +100,8 @@ struct MmaCore {
       // This skips hardly anything. But given no branch, ptxas puts off the additions of many
       // runs, and then spills.
       if (RUN_STEPS > 1 && first > 0 && 8 * first >= p.columns.count) continue;
-      const Words* own = columns + 8 * first - (first + 1 < N ? 0 : lane / 16 * 8);
+      const bool lone_tile = first + 1 == N;  // Then both halves of the warp name its columns.
+      const Words* own = columns + 8 * first - (lone_tile ? lane / 16 * 8 : 0);
       Weights b[2][RUN_STEPS];
 #pragma unroll
       for (int i = 0; i < steps * PARTS; ++i) {
@@ -121,13 +124,16 @@ struct MmaCore {
   __device__ void multiply(Sums& sums, const Factors& from) const {
     constexpr int HELD = STACK > 1 ? STACK_TAPS : RUN_STEPS;
     constexpr int UNROLL = TF32X3 ? 1 : STEPS;  // Several times three products would spill.
-    const int own = opaque(lane / 8 % 2 * PARTS * COLUMNS + sums.left + lane % 8 + lane / 16 * 8);
+    // The weights that this lane names to `ldmatrix`, among a step's first two tiles of columns.
+    const int chunk = lane / 8 % 2, column = sums.left + lane / 16 * 8 + lane % 8;
+    const int own = opaque(chunk * PARTS * COLUMNS + column);
 #pragma unroll UNROLL
     for (int start = 0; start < STEPS; start += HELD) {
       const int* strips = from.positions + 2 * (start / STACK_TAPS) + lane / 16;
       const int strip = strips[0];
       const auto position = [&](int line) {
-        return line == 0 ? strip : STACK > 1 ? strip + p.line_positions[line] : strips[2 * line];
+        if (line == 0) return strip;
+        return STACK > 1 ? int(strip + p.line_positions[line]) : strips[2 * line];
       };
       Line lines[(STACK - 1) * STACK_STRIDE + HELD];
 #pragma unroll
@@ -259,8 +265,9 @@ __device__ inline void multiply_exactly(Repair<Sums>& repair, const Params& p, c
   const Sums& sums = repair.sums;
 #pragma unroll 1
   for (int term = 0; term < Stage::CHUNKS * CHUNK; ++term) {
-    const int chunk = term / CHUNK, cell = term % CHUNK, tap = chunk / 2 % STACK_TAPS;
-    const Words* strip = from.halo.chunks + from.positions[chunk / 2 / STACK_TAPS * 2 + chunk % 2];
+    const int chunk = term / CHUNK, cell = term % CHUNK;
+    const int step = chunk / 2, tap = step % STACK_TAPS;
+    const Words* strip = from.halo.chunks + from.positions[step / STACK_TAPS * 2 + chunk % 2];
     Sum b[Sums::OWN_COLUMNS];
     unsigned present = 0;
 #pragma unroll

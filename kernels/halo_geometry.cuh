@@ -6,8 +6,8 @@
 // read. A term's position there is its row's plus its tap's. The pitches leave gaps, so that eight
 // rows lie in eight different banks.
 //
-// Along an axis, the sites are dealt in turn to `phases` runs, so that neighbouring rows read
-// neighbouring positions at any stride. Tap t reads run t % phases, moved on by t / phases * shift.
+// Along an axis, the sites are dealt in turn to `phases`, so that neighbouring rows read
+// neighbouring positions at any stride. Tap t reads phase t % phases, from t / phases * shift on.
 //
 // Along the second-last axis, STACK outputs count as one, with a longer window and stride. That is
 // a stack. One lane owns all its levels, which read many of the same lines of the halo.
@@ -21,8 +21,8 @@ constexpr int STACK_LINES = (STACK - 1) * STACK_STRIDE + STACK_TAPS;
 // A strip is the STACK_TAPS chunks that differ only in their tap along that axis.
 constexpr int STAGE_STRIPS = 2 * STEPS / STACK_TAPS, SLAB_STRIPS = ROUNDS * STAGE_STRIPS;
 
-// Along the first axis, `box` and `sites` are a whole sample's, and `sites` a single run's.
-struct HaloAxis {
+// Along the first axis, `box` and `sites` are a whole sample's, and `sites` a single phase's.
+struct AxisParams {
   Index size, stride, dilation, before, out;
   Divisor box, boxes;
   Divisor taps, phases, sites;
@@ -31,12 +31,12 @@ struct HaloAxis {
 };
 
 struct Params {
-  HaloAxis axes[RANK];
+  AxisParams axes[RANK];
   Columns columns;
   Strides source_strides, result_strides;  // their groups are bundles
   Epilogue epilogue;
   Index line_positions[STACK_LINES];  // from a stack's first
-  Index stacks, stretch;              // of all samples' slices, and of a block
+  Index stacks, stretch;              // the stacks of all samples' slices, and of a block
   Index window_slices;                // of sites, that one slice of stacks reads
   Divisor slice_stacks, slice_sites;
   Index channels, slabs, split_slabs, split_stride;
@@ -75,8 +75,8 @@ struct Tables {
 
   __device__ Site site(const Params& p, Index n) const {
     if constexpr (RANK == 1) return load_site(n);
-    const Site within = load_site(p.slice_sites.peel(n)),
-               slice = load_site(p.slice_sites.value + n);
+    const Site within = load_site(p.slice_sites.peel(n));
+    const Site slice = load_site(p.slice_sites.value + n);
     return {within.offset + slice.offset, within.slot + slice.slot};
   }
 
@@ -88,8 +88,9 @@ struct Block {
   const Params& p;
   Index column_block, bundle, sample, split;
   Point corner;
-  Index skipped, stacks;  // of its first slice, and its own
-  Index slices;           // of sites
+  Index stacks;   // that it owns
+  Index skipped;  // stacks of its first slice that earlier blocks own
+  Index slices;   // of sites
 
   __device__ explicit Block(const Params& params) : p(params) {
     Index n = blockIdx.x;
@@ -100,12 +101,12 @@ struct Block {
     Index first = p.stretches.peel(n) * p.stretch;
     split = n;
 
-    const HaloAxis& axis = p.axes[0];
+    const AxisParams& axis = p.axes[0];
     stacks = min(p.stretch, p.stacks - first);
     skipped = p.slice_stacks.peel(first);
     corner[0] = axis.box.peel(first);
     sample = first;
-    slices = along_run(p.slice_stacks.divide(skipped + stacks - 1)) * axis.phases.value;
+    slices = halo_slice(p.slice_stacks.divide(skipped + stacks - 1)) * axis.phases.value;
     slices += p.window_slices;
   }
 
@@ -132,15 +133,15 @@ struct Block {
     if (int(threadIdx.x) < COUNT % THREADS) visit(COUNT / THREADS * THREADS + threadIdx.x);
   }
 
-  // How far along the first axis's runs the block's n-th slice is. Each sample has its own halo.
-  __device__ Index along_run(Index n) const {
-    const HaloAxis& axis = p.axes[0];
+  // Where in a phase of the first axis the block's n-th slice starts. Each sample has its own halo.
+  __device__ Index halo_slice(Index n) const {
+    const AxisParams& axis = p.axes[0];
     return n + axis.box.divide(corner[0] + n) * (axis.sites.value - axis.box.value);
   }
 
-  // Moves `site` along an axis to place `own` of a run, which output `at` reads first.
+  // Moves `site` along an axis to place `own` of a phase, which output `at` reads first.
   __device__ void move(Site& site, int a, Index at, Index own, Index phase, Index fold) const {
-    const HaloAxis& axis = p.axes[a];
+    const AxisParams& axis = p.axes[a];
     const Index tap = a == RANK - 1 ? phase * FOLD + fold : phase;
     const Index place = at * axis.stride + tap * axis.dilation - axis.before;
     const Index cell = source_cell(place, axis.size, mode_of(a));
@@ -185,10 +186,17 @@ struct Block {
     Cell cell{0, bundle, 0, {}};
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) {
-      const HaloAxis& axis = p.axes[a];
-      if (a == 0) position += along_run(n) * axis.pitch, n += corner[0];
-      Index at = axis.box.peel(n);
-      if (a > 0) position += at * axis.pitch, at += corner[a];
+      const AxisParams& axis = p.axes[a];
+      Index at;
+      if (a > 0) {
+        const Index in_slice = axis.box.peel(n);
+        position += in_slice * axis.pitch;
+        at = corner[a] + in_slice;
+      } else {  // What is left of n counts slices, and then samples.
+        position += halo_slice(n) * axis.pitch;
+        n += corner[0];
+        at = axis.box.peel(n);
+      }
       if (a == STACK_AXIS) at = at * STACK + level;
       cell.point[a] = TRANSPOSED ? at * p.columns.upsampling[a].value - axis.lead : at;
       if (at >= axis.out) edges |= NO_ROW;
@@ -219,7 +227,7 @@ struct Block {
     Index position = 0;
 #pragma unroll
     for (int a = RANK - 1; a >= 0; --a) {
-      const HaloAxis& axis = p.axes[a];
+      const AxisParams& axis = p.axes[a];
       Index tap = axis.taps.peel(n);
       const Index phase = axis.phases.peel(tap);
       position += phase * axis.phase_pitch + tap * axis.shift * axis.pitch;

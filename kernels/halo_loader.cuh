@@ -55,14 +55,15 @@ class Loader {
   __device__ void stage(Halo& halo, Index slab) const {
     if (CHANNEL_VECTORS && !p.source_aligned) return stage_slowly<false>(halo, slab);
     if constexpr (CHANNEL_VECTORS && VERBATIM) return copy(halo, slab);
-    constexpr int TAIL = larger(1, BATCH / 3), WORTH_A_BATCH = smaller(2 * TAIL, BATCH - 1);
+    // A warp takes whole batches while it has enough pieces left, and the rest TAIL at a time.
+    constexpr int TAIL = larger(1, BATCH / 3), ENOUGH = smaller(2 * TAIL, BATCH - 1);
     unsigned first = threadIdx.x;
     if constexpr (PREFETCH) {
       if (first < pieces) store_batch(halo, next, slab);
       first += BATCH * THREADS;
     } else if constexpr (BATCH > 1) {
 #pragma unroll 1
-      for (; (first | 31) + WORTH_A_BATCH * THREADS < pieces; first += BATCH * THREADS)
+      for (; (first | 31) + ENOUGH * THREADS < pieces; first += BATCH * THREADS)
         stage_batch<BATCH>(halo, first, slab);
     }
 #pragma unroll 1
