@@ -32,9 +32,16 @@ class Form(NamedTuple):
         return (2, 2) if self.terms_adjacent else (0, 1)
 
     def padded(self) -> list[bool]:
-        """Along which axes a term may miss the source, in any phase."""
+        """Along which axes a term may miss the source, in any phase.
+
+        Where strided windows overlap, that depends on the remainder of the size. They always count
+        as padded, so that all sizes share a kernel.
+        """
         if self.problem.transposed:
-            return [any(phase.axis.padded for phase in a.phases()) for a in self.problem.axes]
+            return [
+                1 < axis.stride < axis.span or any(phase.axis.padded for phase in axis.phases())
+                for axis in self.problem.axes
+            ]
         return [axis.padded for axis in self.problem.axes]
 
     def phases(self) -> list[list[Phase]]:
