@@ -108,8 +108,6 @@ class GemmCosts(NamedTuple):
     """Of multiplying one stage of weights, from which on that hides the loads of the next."""
     chunk_clocks: float = 0.3
     """That staging 16 bytes of a halo adds to a block's time."""
-    conflict_clocks: float = 0.08
-    """That a conflict in reading 16 bytes of it adds."""
     line_sites: int = 5
     """As costly to stage as a line of a box is to start: it cuts sectors and banks."""
     tap_by_tap: float = 1.2

@@ -26,6 +26,7 @@ LAYERS = {
     "pointwise": ("conv", "f2", 256, 512, 1, 1, False),
     "stem": ("conv", "f2", 3, 64, 7, 2, True),
     "decoder": ("grad_input", "f4", 64, 128, 4, 2, False),
+    "strided_gradient": ("grad_input", "f2", 256, 256, 3, 2, True),
     "shortcut_gradient": ("grad_input", "f2", 256, 512, 1, 2, True),
     "weight_gradient": ("grad_weight", "f4", 64, 64, 3, 1, False),
     "weight_gradient_float16": ("grad_weight", "f2", 96, 96, 3, 1, False),
@@ -68,6 +69,12 @@ def test_a_layer_compiles_at_most_six_kernels_over_sizes_and_alignments(name):
 def test_one_launch_is_left_once_the_weight_is_prepared(name):
     launches = automatic(layer(*LAYERS[name])).launches
     assert sum(not one.derives for one in launches) == 1
+
+
+@pytest.mark.parametrize(("side", "kernel"), [(28, "gemm"), (37, "halo")])
+def test_a_pointwise_layer_never_packs_its_source(side, kernel):
+    launches = automatic(layer(*LAYERS["pointwise"], (side, side))).launches
+    assert [one.kernel.name for one in launches if not one.derives] == [kernel]
 
 
 def test_listing_offers_records_nothing(monkeypatch):

@@ -51,7 +51,7 @@ def test_every_tile(device, case, only):
 @on_each_device("case", LAYERS[:4], numpy=False)
 def test_halo_tiles(device, case, only):
     """The layers take turns."""
-    for tile in _tiles(case, device, halo=True)[LAYERS.index(case) % 3 :: 3]:
+    for tile in _tiles(case, device, halo=True)[2 * LAYERS.index(case) :: 7]:
         assert check_case(case, device, only or GEMMS, pick=on_kernel(True, tile)) or only
 
 

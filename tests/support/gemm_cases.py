@@ -34,7 +34,7 @@ CASES = [
     # 16-bit factors stay on tensor cores for a float32 result.
     _conv("wide_result", (1, 16, 7, 9), (16, 16, 3, 3), "float16 float16 float32", bias=True,
           precision="fast"),
-    # Taps so far apart that each has a run of its own in the halo.
+    # Taps so far apart that each has a phase of its own in the halo.
     _conv("far_taps", (1, 8, 40, 45), (8, 8, 3, 2), dilation=(17, 33), stride=(1, 2), padding=2),
     # Folded taps in several planes, a channel to each.
     _conv("folded_planes", (2, 3, 19, 30), (64, 3, 5, 11), stride=(2, 4), padding=2, bias=True,
@@ -52,6 +52,8 @@ TILINGS = {
                      padding=1, padding_mode="symmetric", layout="last"),
     "stack=3": _transposed("stacks", (3, 8, 7, 6), (8, 8, 4, 3), stride=2, padding=1),
     "96x64,planes=2": _conv("prefetched", (3, 40, 9, 11), (64, 40, 3, 3), "float16", padding=1),
+    "512x8": _conv("tall", (3, 16, 15, 17), (16, 4, 3, 3), "float16", groups=4, padding=1),
+    "160x96": _transposed("five_tiles", (2, 16, 9, 10), (16, 24, 2, 2), "float16", stride=2),
     "256x96,planes=2": _conv("most_sums", (2, 16, 12, 13), (96, 16, 2, 3), "bfloat16", bias=True),
 }
 # fmt: on

@@ -33,7 +33,7 @@ class Room(NamedTuple):
     site_terms: int
 
 
-class Runs(NamedTuple):
+class HaloAxis(NamedTuple):
     """A halo along one axis."""
 
     phases: int
@@ -53,11 +53,12 @@ class Box(NamedTuple):
     """Slices of a sample. Some more than it needs keep every block within one sample."""
     stretch: int
     """A block's stacks."""
-    count: int  # type: ignore[assignment]
-    runs: tuple[Runs, ...]
+    blocks: int
+    """That cover all stacks once."""
+    axes: tuple[HaloAxis, ...]
     """In the block with the largest halo."""
     overlap: int
-    """That each sample adds to a run of the first axis."""
+    """That each sample adds to a phase of the first axis."""
     sites: float
     """Of an average block."""
     conflicts: float
@@ -75,7 +76,7 @@ def _mean_slices(slide: Slide, out: int, stretch: int, slice_stacks: int) -> flo
     """Of sites. A stretch may start inside a slice, and run on into other samples."""
     slices = (stretch + slice_stacks - gcd(stretch, slice_stacks)) / slice_stacks
     whole = round(slices)
-    phases, length = slide.runs(whole)
+    phases, length = slide.halo(whole)
     crossings = (slices - 1) / out if out * slice_stacks % stretch else 0
     return slide.sites(whole) + phases * (slices - whole + (length - whole) * crossings)
 
@@ -99,12 +100,12 @@ def shapes(slides: tuple[Slide, ...], extents: Shape, stacks: int, site_cost: fl
     return found[:_FINALISTS]
 
 
-def _runs(slide: Slide, side: int, pitch: int, gaps: bool) -> Runs:
-    phases, length = slide.runs(side)
+def _halo_axis(slide: Slide, side: int, pitch: int, gaps: bool) -> HaloAxis:
+    phases, length = slide.halo(side)
     phase_pitch = pitch * length
-    if gaps and pitch == 1 and phases > 1:  # Neighbouring threads write the runs in turn.
+    if gaps and pitch == 1 and phases > 1:  # Neighbouring threads write the phases in turn.
         phase_pitch += (ceil_div(BANKS, phases) - length) % BANKS
-    return Runs(phases, length, pitch, phase_pitch)
+    return HaloAxis(phases, length, pitch, phase_pitch)
 
 
 def box(slides: tuple[Slide, ...], extents: Shape, shape: Shape, stretch: int, gaps: bool) -> Box:
@@ -112,29 +113,31 @@ def box(slides: tuple[Slide, ...], extents: Shape, shape: Shape, stretch: int, g
     samples, out, *inner = extents
     size = prod(shape)
     slices = ceil_div(stretch + size - gcd(stretch, size), size)
-    runs: list[Runs] = []
-    stacks, conflicts, gapped = 1, 0.0, False
+    axes: list[HaloAxis] = []
+    stacks, conflicts, gapped = 1, 0.0, False  # Of the axes so far, from the last.
     for slide, side in zip(slides[::-1], (*shape[::-1], slices), strict=True):
-        pitch = runs[0].positions if runs else 1
+        pitch = axes[0].positions if axes else 1
         if side > 1 and stacks % BANKS and (gap := (stacks - pitch) % BANKS):
-            pitch += gap * gaps
-            conflicts += (BANKS - 1) / stacks * (not gaps)
-            gapped = gaps
-        runs.insert(0, _runs(slide, side, pitch, gaps))
+            if gaps:
+                pitch, gapped = pitch + gap, True
+            else:
+                conflicts += (BANKS - 1) / stacks
+        axes.insert(0, _halo_axis(slide, side, pitch, gaps))
         stacks *= side
 
-    phases, length, pitch, phase_pitch = runs[0]
+    phases, length, pitch, phase_pitch = axes[0]
     overlap = length - slices
-    more = overlap * min(samples - 1, ceil_div(slices - 1, out)) if out * size % stretch else 0
-    runs[0] = Runs(phases, length + more, pitch, phase_pitch + more * pitch)
-    count = prod(map(ceil_div, inner, shape)) * ceil_div(samples * out * size, stretch)
+    crossings = min(samples - 1, ceil_div(slices - 1, out)) if out * size % stretch else 0
+    more = overlap * crossings
+    axes[0] = HaloAxis(phases, length + more, pitch, phase_pitch + more * pitch)
+    blocks = prod(map(ceil_div, inner, shape)) * ceil_div(samples * out * size, stretch)
     sites = prod(map(Slide.sites, slides[1:], shape)) * _mean_slices(slides[0], out, stretch, size)
-    return Box(shape, out, stretch, count, tuple(runs), overlap, sites, min(1, conflicts), gapped)
+    return Box(shape, out, stretch, blocks, tuple(axes), overlap, sites, min(1, conflicts), gapped)
 
 
 def site_terms(slides: tuple[Slide, ...], fold: int, box: Box) -> int:
     """At most, in a block's table."""
-    slices = box.runs[0].phases * box.runs[0].length
+    slices = box.axes[0].phases * box.axes[0].length
     within = prod(map(Slide.sites, slides[1:], box.shape))
     return fold * within + slices if box.shape else fold * slices
 
@@ -149,7 +152,7 @@ def _stretches(
     def fitting(stretch: int, length: int = out) -> Box | None:
         for gaps in (True, False):
             one = box(slides, (samples, length, *inner), shape, stretch, gaps)
-            if one.runs[0].positions <= room.positions:
+            if one.axes[0].positions <= room.positions:
                 return one if site_terms(slides, fold, one) <= room.site_terms else None
         return None
 
@@ -159,7 +162,10 @@ def _stretches(
         return fitting(slices * size, slices * pieces)
 
     def longest(of: Callable[[int], Box | None], most: int) -> Box | None:
-        return of(most) or of(max(1, bisect_left(range(1, most), True, key=lambda n: not of(n))))
+        if whole := of(most):
+            return whole
+        fitted = bisect_left(range(1, most), True, key=lambda slices: not of(slices))
+        return of(max(1, fitted))
 
     stacks = samples * out * size
     yield fitting(ceil_div(stacks, ceil_div(stacks, room.stacks)))
@@ -176,6 +182,6 @@ def boxes(
         slices = shapes(slides, extents, stacks, site_cost)
         tried = (one for shape in slices for one in _stretches(slides, fold, extents, shape, room))
         if found := list(dict.fromkeys(filter(None, tried))):
-            fewest = min(one.count for one in found)
-            return [one for one in found if one.count <= _SURPLUS * fewest]
+            fewest = min(one.blocks for one in found)
+            return [one for one in found if one.blocks <= _SURPLUS * fewest]
         stacks //= 2

@@ -11,7 +11,7 @@ from gpuconv._cuda.model import GEMM, L2_BYTES_PER_CLOCK, Card
 from . import cores, halo, taps
 from .cores import Core
 from .forms import is_pointwise
-from .layers import sweeps
+from .layers import gemm_axes
 from .wgrad import wgrad
 
 _FEW_COLUMNS = 32
@@ -28,7 +28,7 @@ def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
     """Unless it has nothing to share, or is mostly zeros, a halo beats gathering tap by tap."""
     if not taps.accepts(problem):
         return True
-    along = sweeps(problem)
+    along = gemm_axes(problem)
     window, upsampling = prod(s.axis.taps for s in along), prod(s.upsampling for s in along)
     if problem.channels * problem.filters * upsampling < 4:
         return False
@@ -49,9 +49,23 @@ def _suits_halo(problem: Problem, core: Core, card: Card) -> bool:
     return with_zeros <= GEMM.tap_by_tap * without + scattering
 
 
+def _suits_both(problem: Problem, core: Core, card: Card) -> bool:
+    """Whether ``gemm.cu`` reads a layer in place only if its images are a whole number of chunks.
+
+    At other sizes, gathering the halo beats packing the source.
+    """
+    by_pixels = is_pointwise(problem) and not problem.channels_last
+    return by_pixels and not _suits_halo(problem, core, card) and halo.fits(problem, core, card)
+
+
 def _forward_offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     """Of a convolution or an input gradient."""
     problem, card, found = task.problem, task.program.card, []
+    if not thorough and _suits_both(problem, core, card):  # Each has three of the six kernels.
+        packs_source, _ = taps.packs(task, core)
+        if packs_source:
+            return halo.offers(task, core, False, kernels=3)
+        return taps.offers(task, core, False, may_split=False)
     if (thorough or _suits_halo(problem, core, card)) and halo.fits(problem, core, card):
         found += halo.offers(task, core, thorough)
     if taps.accepts(problem) and (thorough or not found):
@@ -73,7 +87,7 @@ def _weight_gradient_offers(task: Task, core: Core, thorough: bool) -> list[Offe
     found = []
     if wgrad.accepts(core) and (thorough or _suits_wgrad(task.problem, core)):
         found += wgrad.offers(task, core, thorough)
-    if thorough or not found or not taps.packs(task, core):
+    if thorough or not found or not any(taps.packs(task, core)):
         found += taps.offers(task, core, thorough)
     return found
 
@@ -83,6 +97,8 @@ def kernels(algorithm: str, problem: Problem, card: Card) -> tuple[str, ...]:
     core = _CORES[algorithm](problem, card)
     if problem.kind == "grad_weight":
         return ("wgrad", "gemm") if wgrad.accepts(core) else ("gemm",)
+    if _suits_both(problem, core, card):
+        return "halo", "gemm"
     on_halo = halo.fits(problem, core, card) and _suits_halo(problem, core, card)
     return ("halo",) if on_halo else ("gemm",)
 
@@ -90,8 +106,8 @@ def kernels(algorithm: str, problem: Problem, card: Card) -> tuple[str, ...]:
 def record_trial(algorithm: str, task: Task, kernel: str) -> None:
     """The cheapest on the menu of one kernel, whichever the layer would take."""
     core = _CORES[algorithm](task.problem, task.program.card)
-    offers = {"halo": halo.offers, "wgrad": wgrad.offers, "gemm": taps.offers}[kernel]
-    _build(task, min(offers(task, core, False), key=lambda offer: offer.seconds).variant)
+    module = {"halo": halo, "wgrad": wgrad, "gemm": taps}[kernel]
+    _build(task, min(module.offers(task, core, False), key=lambda offer: offer.seconds).variant)
 
 
 def _build(task: Task, variant: halo.Variant | wgrad.Variant | taps.Variant) -> None:

@@ -16,7 +16,7 @@ from gpuconv._cuda.runtime.structs import Divisor, Struct
 from gpuconv._cuda.runtime.tensor import Tensor
 
 from .cores import Core
-from .layers import Layer, Slide, Sweep, describe, sweeps
+from .layers import GemmAxis, Layer, Slide, describe, gemm_axes
 from .schedules import EITHER, Schedule, Sized, menu, schedules
 from .tilings import THREADS, Tiling, tilings
 
@@ -33,35 +33,37 @@ def fits(problem: Problem, core: Core, card: Card) -> bool:
     return bool(tilings(describe(problem, core, problem.sum_dtype, False), card))
 
 
-def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
+def offers(task: Task, core: Core, thorough: bool, kernels: int = 6) -> list[Offer]:
+    """A layer's menu takes so many `kernels`, of which one packs the weight."""
     program, problem, operands = _simplified(task)
     source, result, _ = params.flow(problem, operands)
-    along, card = sweeps(problem), program.card
+    along, card = gemm_axes(problem), program.card
     # A bundle's channels must be evenly spaced.
     even = problem.groups > 1 and all(_bundles(one, problem.groups) for one in (source, result))
     layer = describe(problem, core, result.dtype, even)
     if not tilings(layer, card):
         layer = describe(problem, core, result.dtype, False)
-    bundles, extents = (
-        problem.groups // layer.bundled,
-        (problem.batch, *(s.axis.out for s in along)),
-    )
-    offered = (
-        dict.fromkeys(tilings(layer, card), EITHER) if thorough else menu(layer, bundles, card)
-    )
+    bundles = problem.groups // layer.bundled
+    sized = Sized(layer, (problem.batch, *(one.axis.out for one in along)), bundles, card)
+    if thorough:
+        offered = [(tiling, EITHER) for tiling in tilings(layer, card)]
+    else:
+        offered = menu(layer, bundles, card, kernels - 1)
     found = []
-    for tiling, fills in offered.items():
+    for tiling, fills in offered:
         packing = _packing_seconds(card, layer, tiling, bundles)
-        for schedule in schedules(Sized(layer, extents, bundles, card), tiling, fills):
+        for schedule in schedules(sized, tiling, fills):
             label = f"{tiling.label},waves={schedule.waves}"
             found.append(Offer(packing + schedule.total, label, Variant(layer, schedule)))
     return found
 
 
 def record(task: Task, variant: Variant) -> None:
-    (program, problem, operands), (layer, schedule) = (task := _simplified(task)), variant
+    task = _simplified(task)
+    program, problem, operands = task
+    layer, schedule = variant
     source, result, weight = params.flow(problem, operands)
-    along = sweeps(problem)
+    along = gemm_axes(problem)
     with program.derived_from(weight):
         packed = _pack(program, problem, along, layer, schedule.tiling, weight)
     if schedule.splits == 1:
@@ -133,7 +135,7 @@ def _strip_taps(layer: Layer, tiling: Tiling) -> list[int]:
 def _pack(
     program: Program,
     problem: Problem,
-    along: list[Sweep],
+    along: list[GemmAxis],
     layer: Layer,
     tiling: Tiling,
     weight: Tensor,
@@ -141,11 +143,11 @@ def _pack(
     shape = _packed_shape(layer, tiling, problem.groups // layer.bundled)
     packed = program.empty((prod(shape), layer.parts, 4), _WORD)
     maps = []
-    for axis, sweep, taps in zip(problem.axes, along, _strip_taps(layer, tiling), strict=True):
+    for axis, own, taps in zip(problem.axes, along, _strip_taps(layer, tiling), strict=True):
         first, step, spacing = 0, 1, 1
         if problem.transposed:  # Its taps run backwards.
-            step, spacing = -sweep.axis.dilation * sweep.upsampling, axis.dilation
-            first = -step * (sweep.axis.taps - 1)
+            step, spacing = -own.axis.dilation * own.upsampling, axis.dilation
+            first = -step * (own.axis.taps - 1)
         divisors = {"taps": Divisor(taps), "spacing": Divisor(spacing)}
         maps.append({**divisors, "first": first, "step": step, "count": axis.taps})
     program.launch(
@@ -178,13 +180,13 @@ def _has_absent_terms(problem: Problem, layer: Layer, tiling: Tiling) -> bool:
     return problem.transposed or layer.bundled > 1 or filled
 
 
-def _axes(along: list[Sweep], variant: Variant, result: Tensor) -> list[Struct]:
-    """Each `HaloAxis`."""
+def _axes(along: list[GemmAxis], variant: Variant, result: Tensor) -> list[Struct]:
+    """Each `AxisParams`."""
     layer, tiling, box = variant.layer, variant.schedule.tiling, variant.schedule.box
     slides, strip_taps = layer.stacked(tiling.tile.stack), _strip_taps(layer, tiling)
     axes: list[Struct] = []
     for n, (axis, upsampling, lead) in enumerate(along):
-        slide, runs = slides[n], box.runs[n]
+        slide, halo = slides[n], box.axes[n]
         stacks = ceil_div(axis.out, slide.stride // axis.stride)
         side = box.shape[n - 1] if n else box.length
         axes.append(
@@ -197,11 +199,11 @@ def _axes(along: list[Sweep], variant: Variant, result: Tensor) -> list[Struct]:
                 "box": Divisor(side),
                 "boxes": Divisor(ceil_div(stacks, side)),
                 "taps": Divisor(strip_taps[n]),
-                "phases": Divisor(runs.phases),
+                "phases": Divisor(halo.phases),
                 "sites": Divisor(slide.sites(side) if n else side + box.overlap),
                 "shift": slide.shift,
-                "pitch": runs.pitch,
-                "phase_pitch": runs.phase_pitch,
+                "pitch": halo.pitch,
+                "phase_pitch": halo.phase_pitch,
                 "lead": lead,
                 "tail": lead + result.shape[n + 3] - (axis.out - 1) * upsampling,
             }
@@ -214,9 +216,9 @@ def _slices(variant: Variant, slices: int) -> Struct:
     layer, box, stack = variant.layer, variant.schedule.box, variant.schedule.tiling.tile.stack
     slides, lines = layer.stacked(stack), [0]
     if stack > 1:
-        phases, _, pitch, phase_pitch = box.runs[-2]
+        phases, _, pitch, phase_pitch = box.axes[-2]
         lines = [n % phases * phase_pitch + n // phases * pitch for n in range(slides[-2].taps)]
-    phases = box.runs[0].phases
+    phases = box.axes[0].phases
     return {
         "line_positions": lines,
         "stacks": slices * prod(box.shape),
@@ -256,7 +258,7 @@ def _tiling_constants(layer: Layer, tiling: Tiling) -> dict[str, Any]:
 
 
 def _launch(
-    task: Task, along: list[Sweep], variant: Variant, tensors: list[Any], relu: bool
+    task: Task, along: list[GemmAxis], variant: Variant, tensors: list[Any], relu: bool
 ) -> None:
     (program, problem, _), (layer, schedule) = task, variant
     tiling, box, splits = schedule.tiling, schedule.box, schedule.splits
@@ -298,7 +300,7 @@ def _launch(
             "source_aligned": source.vector(2, source_vector) == source_vector,
             "result_aligned": layer.channels_last and result.vector(2, 8) == result_vector,
         },
-        blocks=box.count * bundles * column_blocks * splits,
+        blocks=box.blocks * bundles * column_blocks * splits,
         threads=THREADS,
         shared_bytes=shared,
         seconds=schedule.seconds,

@@ -75,7 +75,7 @@ def _slab(layer: Layer, tiling: Tiling, box: Box, width: int) -> _Counts:
     loads = 1 if layer.vectors else min(layer.channels, layer.plane_channels)
     rounded = layer.core.name != "fma" and layer.core.factor.itemsize == 4
     converting = layer.plane_channels * (12 if layer.core.tf32x3 else 6 if rounded else 1.5)
-    cut = min(1, 7 / box.runs[-1].length) if box.gaps and of_site < BANKS else 0
+    cut = min(1, 7 / box.axes[-1].length) if box.gaps and of_site < BANKS else 0
     storing = max(1, 4 / layer.fold) * layer.parts * (1 + cut)
     return _Counts(
         18 * pieces + slots * (2 + 3 * loads + converting),
@@ -90,10 +90,11 @@ def _passes(layer: Layer, tiling: Tiling, box: Box) -> float:
 
 
 def _slab_waits(layer: Layer, tiling: Tiling, box: Box, slab_clocks: float) -> float:
+    """Beyond its whole batches, about half of the slabs have a tail."""
     passes = ceil(_passes(layer, tiling, box))
     if tiling.prefetch:
         return max(0, passes - tiling.batch) + max(0, 1 - slab_clocks / GEMM.wait_clocks)
-    return 1 if layer.vectors and layer.parts == 1 else ceil_div(passes, tiling.batch)
+    return 1 if layer.vectors and layer.parts == 1 else ceil_div(passes, tiling.batch) + 0.5
 
 
 def _results(layer: Layer, tile: Tile, box: Box, width: int) -> _Counts:

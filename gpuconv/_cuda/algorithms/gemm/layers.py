@@ -14,7 +14,7 @@ _LONE_TAPS = 32
 """Over a single cell, a transposed window of more taps than this is worth a kernel of its own."""
 
 
-class Sweep(NamedTuple):
+class GemmAxis(NamedTuple):
     """One axis of the GEMM: a forward window, each of whose outputs is `upsampling` cells."""
 
     axis: Axis
@@ -23,7 +23,7 @@ class Sweep(NamedTuple):
     """The cells of the first output that lie before the result."""
 
 
-def _upsampled(axis: Axis) -> Sweep:
+def _upsampled(axis: Axis) -> GemmAxis:
     """An input gradient as a stride-1 convolution with a result for each remainder of the stride.
 
     Position ``q*stride + r`` receives ``dy[q - j] * w[t]`` wherever ``t*dilation == j*stride + r``.
@@ -34,12 +34,14 @@ def _upsampled(axis: Axis) -> Sweep:
     halo = (axis.span - 1) // stride
     first, lead = divmod(axis.before, stride)
     out = ceil_div(lead + axis.size, stride)
-    return Sweep(Axis(axis.out, halo // dilation + 1, 1, dilation, halo - first, out), stride, lead)
+    return GemmAxis(
+        Axis(axis.out, halo // dilation + 1, 1, dilation, halo - first, out), stride, lead
+    )
 
 
-def sweeps(problem: Problem) -> list[Sweep]:
+def gemm_axes(problem: Problem) -> list[GemmAxis]:
     if not problem.transposed:
-        return [Sweep(axis) for axis in problem.axes]
+        return [GemmAxis(axis) for axis in problem.axes]
     axes = list(problem.axes)
     # A single window has any stride. With that of its span, no tap is tried on padding.
     if prod(axis.taps for axis in axes if axis.out == 1) > _LONE_TAPS:
@@ -59,18 +61,18 @@ class Slide(NamedTuple):
         """In strides, from a tap to the next with the same remainder."""
         return self.dilation // gcd(self.stride, self.dilation)
 
-    def runs(self, outputs: int) -> tuple[int, int]:
+    def halo(self, outputs: int) -> tuple[int, int]:
         """The `phases` and `length` of the halo of so many outputs.
 
-        Taps that are far apart each get a run of their own.
+        Taps that are far apart each get a phase of their own.
         """
         phases = min(self.taps, self.stride // gcd(self.stride, self.dilation))
         length = outputs + (self.taps - 1) // phases * self.shift
         return (phases, length) if phases * length <= self.taps * outputs else (self.taps, outputs)
 
     def sites(self, outputs: int) -> int:
-        """The runs after that of the last tap are one site shorter."""
-        phases, length = self.runs(outputs)
+        """The phases after that of the last tap are one site shorter."""
+        phases, length = self.halo(outputs)
         return phases * (length - 1) + (self.taps - 1) % phases + 1
 
 
@@ -100,9 +102,12 @@ class Layer(NamedTuple):
     source_bytes: int
     result_bytes: int
     sums: DType
+    writes_sums: bool
+    """Whether its result and bias have that dtype, so that splits need no kernel of their own."""
 
     @property
     def chunk(self) -> int:
+        """Cells in a chunk. Those of 64 bits come four at a time, in two parts."""
         return _chunk(self.core)
 
     @property
@@ -174,14 +179,15 @@ def _chunk(core: Core) -> int:
 
 def describe(problem: Problem, core: Core, result: DType, may_bundle: bool) -> Layer:
     """The `result` is wider than the problem's where a later launch finishes the sums."""
-    along = sweeps(problem)
+    along = gemm_axes(problem)
     channels, filters, source = problem.channels, problem.filters, problem.dtypes.x
     if problem.transposed:
         channels, filters, source = filters, channels, problem.dtypes.y
-    upsampling, chunk = tuple(sweep.upsampling for sweep in along), _chunk(core)
+    upsampling, chunk = tuple(own.upsampling for own in along), _chunk(core)
     # A bundle fills an instruction and, if channels are adjacent, a pair of sectors.
     wide = problem.channels_last and core.name != "fma"
-    most = may_bundle * (4 * chunk if wide else 8) // max(channels, filters * prod(upsampling))
+    widest = 4 * chunk if wide else 8
+    most = widest // max(channels, filters * prod(upsampling)) if may_bundle else 1
     bundled = max(n for n in range(1, max(1, most) + 1) if problem.groups % n == 0)
     *slides, last = (Slide(axis.taps, axis.stride, axis.dilation) for axis, _, _ in along)
 
@@ -199,6 +205,10 @@ def describe(problem: Problem, core: Core, result: DType, may_bundle: bool) -> L
             source.itemsize,
             result.itemsize,
             problem.sum_dtype,
+            all(
+                dtype is None or dtype == problem.sum_dtype
+                for dtype in (result, problem.dtypes.bias)
+            ),
         )
 
     most_folded = min(chunk, power_of_two(last.taps)) if bundled * channels < 2 * chunk else 1

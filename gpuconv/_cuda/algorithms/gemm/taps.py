@@ -34,16 +34,19 @@ def accepts(problem: Problem) -> bool:
     return phases <= _MAX_PHASES or not problem.transposed
 
 
-def packs(task: Task, core: Core) -> bool:
-    """Whether tensor cores need a copy of some operand."""
+def packs(task: Task, core: Core) -> tuple[bool, bool]:
+    """Whether tensor cores need a copy of the source, and of the weight."""
     form = form_of(task.problem, task.operands, core)
     source, _, weight = form.view(task.operands)
-    factors = zip((source, weight), form.line_axes, strict=True)
-    return any(access(tensor, axis, core, False) == "packed" for tensor, axis in factors)
+    source_axis, weight_axis = form.line_axes
+    return (
+        access(source, source_axis, core, False) == "packed",
+        access(weight, weight_axis, core, False) == "packed",
+    )
 
 
-def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
-    (program, problem, operands), card = task, task.program.card
+def offers(task: Task, core: Core, thorough: bool, may_split: bool = True) -> list[Offer]:
+    problem, operands, card = task.problem, task.operands, task.program.card
     form = form_of(problem, operands, core)
     source, _, weight = flow = form.view(operands)
     source_axis, weight_axis = form.line_axes
@@ -62,7 +65,7 @@ def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
     plain, gathering = accesses(False), accesses(core.name == "fma")
     gathered = gathering[0] == "gathered", gathering[1] == "gathered"
     found = []
-    for ring, may_split in rings.items():
+    for ring, splits in rings.items():
         ways = [gathering, plain] if any(gathered) and ring.can_gather(gathered) else [plain]
         for way in ways if thorough else ways[:1]:
             factors = zip((source, weight), form.line_axes, way, strict=True)
@@ -70,7 +73,7 @@ def offers(task: Task, core: Core, thorough: bool) -> list[Offer]:
                 packing_seconds(card, t, a, core) for t, a, how in factors if how == "packed"
             )
             read = size if way is plain else size._replace(gathered=gathered)
-            for launch in plans.launches(read, ring, program.card, may_split):
+            for launch in plans.launches(read, ring, card, splits and may_split):
                 label = "gathered," * (way is not plain) + launch.label
                 seconds = packing + launch.seconds + launch.sum_seconds
                 found.append(Offer(seconds, label, Variant(form, read, way, launch)))

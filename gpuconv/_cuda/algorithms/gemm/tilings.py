@@ -16,23 +16,37 @@ from .layers import Layer
 
 THREADS = 128
 WARPS = THREADS // 32
-_MOST_COLUMNS = 128
+_ROWS = 512, 384, 256, 192, 160, 128, 96, 64
+_WIDTHS = 32, 48, 64, 96, 128
+_MOST_STEPS = 12
+"""In one stage of weights."""
 _STAGE_VECTORS = 768
-"""Of 16 bytes, in one stage of weights."""
+"""Of 16 bytes, in one stage of weights. It may have more if the halo leaves room."""
 _LONGEST_BATCH = 16
 _MOST_RUN_STEPS = 3
 """Of three TF32 products, that the tensor cores add up by themselves."""
-_SLACKS, _LEAST_SLACK = [n / 20 for n in range(40, 19, -1)], 1.4
+_SLACKS = [n / 20 for n in range(40, 19, -1)]
 """Room in the halo for gaps, and for what suits an odd size better than the ideal box does. A
-tiling takes the most that is free, and gives up a third resident block for the least."""
+tiling takes the most that costs it no resident block."""
+_LEAST_SLACK = 1.4
+"""For this much, a tiling gives up a third resident block."""
 
 # In registers. Beyond these limits, ptxas spills in the main loop or waits for loads in turn.
-_MOST_REGISTERS, _USABLE, _SCALARS = 255, 224, 40
-_SUMS, _TF32X3_SUMS, _MMA_SUMS, _PLAIN_SUMS = 128, 96, 160, 192
-"""In general, and for `mma`: with three products, with one, and with short stacks and no repair."""
+_MOST_REGISTERS = 255
+_USABLE = 224
+_SCALARS = 40
+_LOADS = 64
+_LINES = 56
+_SUMS = 128
+_TF32X3_SUMS = 96
+_MMA_SUMS = 160
+"""With one product, in a tile of up to _MMA_ROWS rows."""
+_MMA_ROWS = 256
+_PLAIN_MMA_SUMS = 192
+"""If its stacks are short too, its tiles of columns come in pairs, and it has no repair."""
+_PREFETCHING_SUMS = 64
 _RUN_SUMS_AND_LINES = 176
 """Where several steps of three products make one run."""
-_LOADS, _LINES, _PREFETCHING_SUMS = 64, 56, 64
 
 
 class Tile(NamedTuple):
@@ -91,7 +105,7 @@ class Tiling(NamedTuple):
 def _widths(layer: Layer) -> set[int]:
     """Columns of a block that waste the fewest."""
     unit = lcm(64 if layer.core.name == "wgmma" else 8, layer.interleave or 1)
-    counts = (ceil_div(layer.columns, max(unit, most // unit * unit)) for most in (32, 64, 128))
+    counts = (ceil_div(layer.columns, max(unit, most // unit * unit)) for most in _WIDTHS)
     return {round_up(ceil_div(layer.columns, count), unit) for count in counts}
 
 
@@ -120,10 +134,13 @@ def _sum_registers(layer: Layer, tile: Tile) -> int:
 
 
 def _most_sums(layer: Layer, tile: Tile) -> int:
-    if layer.core.name != "mma" or layer.parts > 1:
-        return _TF32X3_SUMS if layer.core.name == "mma" and layer.core.tf32x3 else _SUMS
+    if layer.core.name == "mma" and layer.core.tf32x3:
+        return _TF32X3_SUMS
+    if layer.core.name != "mma" or layer.parts > 1 or tile.rows > _MMA_ROWS:
+        return _SUMS
     repaired = layer.transposed or layer.fold * layer.bundled > 1 or tile.planes % 2
-    return _MMA_SUMS if repaired or tile.stack > 2 else _PLAIN_SUMS
+    lone_tile = tile.warp_tiles[1] % 2
+    return _MMA_SUMS if repaired or lone_tile or tile.stack > 2 else _PLAIN_MMA_SUMS
 
 
 def _spare_registers(layer: Layer, tile: Tile) -> int:
@@ -140,9 +157,12 @@ def _line_registers(layer: Layer, tile: Tile, steps: int = 1) -> int:
 
 def _fragment_registers(layer: Layer, tile: Tile, run_steps: int) -> int:
     """All that the main loop needs beside the sums."""
-    lines = _line_registers(layer, tile, run_steps)
     if run_steps > 1:
-        return lines + 6 * run_steps
+        taps, _ = layer.stack_window(tile.stack)
+        return _line_registers(layer, tile, max(run_steps, taps)) + 6 * run_steps
+    lines = _line_registers(layer, tile)
+    if layer.core.name == "fma":  # It has two chunks in flight.
+        return max(32 * layer.parts, lines + 16) + 24
     return max(32 * layer.parts, lines + 16) + 32 * layer.core.tf32x3
 
 
@@ -154,7 +174,7 @@ def _is_feasible(layer: Layer, tile: Tile) -> bool:
     return (
         even
         and (across == 1 or layer.core.name != "wgmma")
-        and columns <= _MOST_COLUMNS
+        and columns <= max(_WIDTHS)
         and _sum_registers(layer, tile) <= _most_sums(layer, tile)
         and _line_registers(layer, tile) <= min(spare, _LINES)
         and layer.pieces(planes).registers <= spare
@@ -164,7 +184,7 @@ def _is_feasible(layer: Layer, tile: Tile) -> bool:
 
 def _tiles(layer: Layer) -> Iterator[Tile]:
     """The warps lie whichever way takes the fewest loads."""
-    sizes = product((256, 192, 128, 96, 64), _widths(layer), _stacks(layer), _depths(layer))
+    sizes = product(_ROWS, _widths(layer), _stacks(layer), _depths(layer))
     for rows, columns, stack, planes in sizes:
         ways = (Tile(rows, columns, across, stack, planes) for across in (1, 2))
         if feasible := [tile for tile in ways if _is_feasible(layer, tile)]:
@@ -182,14 +202,26 @@ def _run_steps(layer: Layer, tile: Tile, steps: int) -> int:
     return 1
 
 
-def _ring(layer: Layer, tile: Tile) -> Ring:
+def _most_steps(layer: Layer, tile: Tile, card: Card) -> int:
+    """In a stage. Longer ones take fewer barriers."""
+    step_vectors = 2 * layer.parts * tile.columns
+    most = _STAGE_VECTORS // step_vectors
+    if layer.core.name == "wgmma":  # It holds all of a stage's rows, and adds them up as one run.
+        most = min(most, _LOADS * 16 // tile.rows // layer.parts)
+        return min(most, _MOST_RUN_STEPS if layer.core.tf32x3 else _MOST_STEPS)
+    if layer.core.name == "mma" and layer.parts == 1:
+        # Each of two resident blocks has the largest halo, and three stages.
+        halo = _SLACKS[0] * tile.planes * ideal_box(layer, tile.rows, tile.stack).axes[0].positions
+        spare_vectors = int(card.shared_per_multiprocessor / 2 / 16 - halo)
+        most = max(most, spare_vectors // 3 // step_vectors)
+    return min(most, _MOST_STEPS)
+
+
+def _ring(layer: Layer, tile: Tile, card: Card) -> Ring:
     """The one with the least filler. A barrier costs about a third of a step, and a run a tenth."""
     taps, _ = layer.stack_window(tile.stack)
     needed = ceil_div(tile.planes * layer.taps // taps, 2) * taps
-    most = min(9, _STAGE_VECTORS // (2 * layer.parts * tile.columns))
-    if layer.core.name == "wgmma":  # It holds all of a stage's rows, and adds them up as one run.
-        most = min(most, _LOADS * 16 // tile.rows // layer.parts)
-        most = min(most, _MOST_RUN_STEPS) if layer.core.tf32x3 else most
+    most = _most_steps(layer, tile, card)
 
     def cost(steps: int) -> float:
         return ceil_div(needed, steps) * (
@@ -231,7 +263,8 @@ def _batch(layer: Layer, tile: Tile, ring: Ring, sites: float) -> tuple[int, boo
     together = busy + fragments + ceil(passes) * each
     small = _sum_registers(layer, tile) <= _PREFETCHING_SUMS and together <= _USABLE
     if small and layer.planes > tile.planes and not layer.vectors:
-        return ceil(passes), True, together
+        stacks_of_parts = layer.core.tf32x3 and tile.stack > 1  # They spill without more room.
+        return ceil(passes), True, together + 16 * stacks_of_parts
     batches = ceil(
         passes / max(1, min(_LONGEST_BATCH, _spare_registers(layer, tile) // pieces.registers))
     )
@@ -240,7 +273,7 @@ def _batch(layer: Layer, tile: Tile, ring: Ring, sites: float) -> tuple[int, boo
 
 
 def _tiling(layer: Layer, tile: Tile, card: Card) -> Tiling:
-    ring, ideal = _ring(layer, tile), ideal_box(layer, tile.rows, tile.stack)
+    ring, ideal = _ring(layer, tile, card), ideal_box(layer, tile.rows, tile.stack)
     batch, prefetch, registers = _batch(layer, tile, ring, ideal.sites)
     registers = min(registers, _MOST_REGISTERS)
     terms = site_terms(layer.stacked(tile.stack), layer.fold, ideal)
@@ -248,7 +281,7 @@ def _tiling(layer: Layer, tile: Tile, card: Card) -> Tiling:
     stagger = ceil_div(BANKS, layer.pieces(tile.planes).of_site) % BANKS
 
     def room(slack: float) -> Room:
-        positions = min(tile.rows * layer.taps, int(ideal.runs[0].positions * slack))
+        positions = min(tile.rows * layer.taps, int(ideal.axes[0].positions * slack))
         most_terms = max(int(terms * slack), tile.rows)
         return Room(ideal.stretch, round_up(positions, BANKS) + stagger, most_terms)
 

@@ -140,7 +140,10 @@ def _staging_work(
     loads = 1 if source.vectors else chunk
     converting = chunk * (15 if layer.core.tf32x3 else 1.5)
     instructions = tabulating + chunks * (3 * loads + converting + 12 / staging.piece_planes)
-    wavefronts = 4 * layer.parts + 1 / staging.piece_planes + (5 if source.vectors else 1.1 * chunk)
+    # A warp's load that spans two runs meets itself in some banks.
+    conflicts = 0.1 if layer.channels_last else min(1, 6 * source.itemsize / run)
+    loading = 5 if source.vectors else chunk * (1 + conflicts)
+    wavefronts = 4 * layer.parts + 1 / staging.piece_planes + loading
     batches = ceil_div(int(positions), 32 * staging.pieces) * planes // staging.piece_planes
     return _StagingWork(
         instructions, chunks * wavefronts + read / 128, read, ceil_div(batches, warps)

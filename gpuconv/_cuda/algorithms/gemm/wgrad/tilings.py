@@ -17,6 +17,8 @@ _ADDRESS_REGISTERS = 14
 """More, while multiplying."""
 _PART_REGISTERS = 24
 """To split cells into TF32 parts, or for the runs of their products."""
+_TURING_REGISTERS = 8
+"""More on sm_75, where each product takes two instructions."""
 _PIECE_REGISTERS = 1
 """Besides the cells of each piece in flight."""
 _BATCH_REGISTERS = 72
@@ -155,7 +157,7 @@ class Tiling(NamedTuple):
 def _shares(slide: Slide, limits: tuple[int, ...], outputs: int) -> Iterator[Taps]:
     """Even shares of an axis's taps, for a box of so many outputs."""
     for count in sorted({ceil_div(slide.taps, ceil_div(slide.taps, most)) for most in limits}):
-        phases, _ = slide._replace(taps=count).runs(outputs)
+        phases, _ = slide._replace(taps=count).halo(outputs)
         yield Taps(count, phases, slide.shift)
 
 
@@ -193,7 +195,7 @@ def _tiling(layer: Layer, shape: Shape, occupancy: Occupancy, card: Card) -> Til
     filters, channels, y, x, m, n = shape
     tiles, split = n * y.count, layer.core.tf32x3
     spare = occupancy.registers - 4 * m * tiles - _OTHER_REGISTERS
-    spare -= _PART_REGISTERS * split
+    spare -= _PART_REGISTERS * split + _TURING_REGISTERS * (card.arch < 80)
     multiplying = layer.parts * (2 * tiles + 8) + _ADDRESS_REGISTERS
     if spare < multiplying or m * tiles > _MOST_TILES or (split and tiles > _REPAIRED_TILES):
         return None
