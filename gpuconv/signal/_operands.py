@@ -65,9 +65,17 @@ def geometry(
     return padding, tuple(axis.fit(*pair).out for axis, pair in zip(axes, padding, strict=True))
 
 
+def unflipped(array: Any) -> Any:
+    """For a reduction. CuPy gives one of an array that is not contiguous to a single block."""
+    return array[(..., *(slice(None, None, -1 if step < 0 else 1) for step in array.strides))]
+
+
 def largest(array: Any) -> float:
     """The greatest magnitude of any real or imaginary part. NaN if there is one."""
-    ends = [float(end) for part in real_parts(array) for end in (part.min(), part.max())]
+    array = unflipped(array)
+    joined = array.dtype.kind == "c" and array.ndim and array.flags.c_contiguous
+    parts = [array.view(array.real.dtype)] if joined else real_parts(array)
+    ends = [float(end) for part in parts for end in (part.min(), part.max())]
     return float(np.abs(ends).max())
 
 

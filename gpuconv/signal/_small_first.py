@@ -14,7 +14,7 @@ from gpuconv._filters import integers
 from gpuconv._filters.devices import beside, can_read, module_of, on_host
 from gpuconv._filters.sliding import Border, Part, parts
 
-from ._operands import CURE, correlate_into, largest, swapped
+from ._operands import CURE, correlate_into, largest, swapped, unflipped
 
 
 @np.errstate(all="ignore")
@@ -27,7 +27,7 @@ def correlate_from_small(
         _repeat_one_period(entire, kernel, precision, readable and _can_regroup(entire, kernel))
     elif readable and border.fill == 0:
         correlate_into(*swapped(x, kernel, border), out, precision)
-        if not is_whole(kernel.dtype) and not largest(kernel) < np.inf:
+        if not is_whole(kernel.dtype) and not _has_finite_sum(kernel):
             _mark_nans(entire, kernel)
     elif readable and _can_regroup(entire, kernel):
         _around_fill(entire, kernel, precision)
@@ -38,6 +38,11 @@ def correlate_from_small(
 def _sums_dtype(dtype: DType) -> DType:
     """In which a result of this dtype is summed."""
     return INT64 if is_whole(dtype) else sum_dtype(dtype)
+
+
+def _has_finite_sum(kernel: Any) -> bool:
+    """Then so is every cell, which this finds in one pass."""
+    return bool(np.isfinite(unflipped(kernel).sum(dtype=sum_dtype(kernel.dtype)).item()))
 
 
 def _can_regroup(entire: Part, kernel: Any) -> bool:
@@ -106,7 +111,8 @@ def _around_fill(entire: Part, kernel: Any, precision: Precision) -> None:
     (x, border, out), xp = entire, module_of(entire.x)
     dtype = _sums_dtype(out.dtype)
     # NumPy's order of addition depends on the layout, and CuPy's is another.
-    weights = np.ascontiguousarray(on_host(kernel)) if precision == "reproducible" else kernel
+    ordered = precision == "reproducible"
+    weights = np.ascontiguousarray(on_host(kernel)) if ordered else unflipped(kernel)
     level = border.fill * weights.sum(dtype=_total_dtype(kernel, out)).item()
     large, small, around = swapped(x.astype(dtype) - border.fill, kernel, border)
     if dtype == out.dtype:
