@@ -68,8 +68,8 @@ constexpr int edge_bits(int axis, bool first, bool last) {
 
 struct Tables {
   Place rows[ROWS], columns[COLUMNS];
-  Site site_terms[SITE_TERMS];  // of each site within a slice, and then of each slice
-  Sum biases[COLUMNS];
+  Site site_terms[SITE_TERMS];      // of each site within a slice, and then of each slice
+  alignas(16) Sum biases[COLUMNS];  // which are read in pairs
   int stack_positions[STACKS];
   int strip_positions[SLAB_STRIPS];  // a tap's, plus POSITIONS for each plane
 
