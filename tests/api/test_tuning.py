@@ -185,7 +185,8 @@ def test_the_real_clock_finds_a_right_configuration(device, xp, case, monkeypatc
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUCONV_CACHE_DIR", str(tmp_path))
         assert check_case(case, device, pick=lambda *_: ["tune"], hold=xp.asarray)
-        assert len(disk.read("tuned", "*")) >= 1
+        plan = case.explain(case.operands(whole_numbers), device=device, algorithm="tune")
+        assert bool(disk.read("tuned", "*")) == (len(plan.choices) > 1)  # One needs no race.
 
 
 def test_reproducible_bits_do_not_depend_on_the_winner(gpu, clock):

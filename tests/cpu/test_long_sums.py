@@ -67,7 +67,7 @@ def test_a_short_sum_under_a_long_window_is_one_run():
 
 
 def test_each_slice_of_a_weight_gradient_has_runs(monkeypatch):
-    monkeypatch.setattr("gpuconv._core.problem._SLICED_CELLS", 6)  # Or it takes 2**31 products.
+    monkeypatch.setattr("gpuconv._core.summation._SLICED_CELLS", 6)  # Or 2**31 products.
     y, x = noise(1, 50_001), noise(1, 50_002)
     call = (y, x, (1, 1, 2))
     count = reproducible_slices(gpuconv.explain(gpuconv.conv_grad_weight, *call).problem)
