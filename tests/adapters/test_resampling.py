@@ -22,9 +22,10 @@ RATES = st.integers(1, 7) | st.sampled_from([40, 147, 160, 1000, 1001])
 EFFORTS = [100, pytest.param(1500, marks=pytest.mark.slow)]
 
 
-def assert_close(actual, expected):
-    """To rounding, relative to the largest value."""
-    allowed = 100 * np.finfo(expected.dtype).eps * max(1, abs(expected).max(initial=0))
+def assert_close(actual, expected, extrapolated=0):
+    """To rounding, relative to the largest value, and to one rounding of an extrapolated cell."""
+    largest = max(1, abs(expected).max(initial=0))
+    allowed = np.finfo(expected.dtype).eps * (100 * largest + extrapolated)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=allowed, strict=True)
 
 
@@ -83,6 +84,9 @@ def test_resample_poly_has_scipys_values_and_dtypes(examples):
             np.testing.assert_allclose(
                 actual, expected, atol=1e-4 * max(1, abs(expected).max()), strict=True
             )
+        elif padtype in ("antireflect", "smooth", "line") and down > up:
+            # The filter reaches so far up a slope that SciPy's own sum loses digits.
+            assert_close(actual, expected, 2 * float(abs(cells[0]).max()) * 10 * down / up)
         else:
             assert_close(actual, expected)
 
