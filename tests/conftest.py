@@ -9,6 +9,8 @@ from gpuconv._cpu.algorithms.compiled import jit
 from gpuconv._cuda import runtime
 from tests.support.devices import EVERYWHERE, using
 
+_HAD_NUMBA = pytest.StashKey[bool]()
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -34,15 +36,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def numba_where_wanted(request, monkeypatch):
     """Slow tests and the loops' own have Numba, if it is installed. The rest need ``--numba``."""
-    if request.config.getoption("--numba"):
-        yield
-    elif request.node.get_closest_marker("slow") or "compiled" in request.path.name:
-        caches.clear()
-        yield
-        caches.clear()
-    else:
+    own = request.node.get_closest_marker("slow") or "compiled" in request.path.name
+    wanted, stash = bool(own or request.config.getoption("--numba")), request.config.stash
+    if stash.get(_HAD_NUMBA, wanted) != wanted:
+        caches.clear()  # Only then: planning for a GPU takes as long as most tests.
+    stash[_HAD_NUMBA] = wanted
+    if not wanted:
         monkeypatch.setattr(jit, "available", lambda: False)
-        yield
 
 
 @pytest.fixture(params=EVERYWHERE)
