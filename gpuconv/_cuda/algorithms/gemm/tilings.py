@@ -260,6 +260,8 @@ def _batch(layer: Layer, tile: Tile, ring: Ring, sites: float) -> tuple[int, boo
     passes = sites * layer.fold * pieces.of_site / THREADS
     busy, each = _sum_registers(layer, tile) + _SCALARS, pieces.registers + 1 + (layer.fold > 1)
     fragments = _fragment_registers(layer, tile, ring.run_steps)
+    if layer.core.name == "wgmma":  # It holds all of a stage's rows.
+        fragments = max(fragments, ring.steps * tile.rows // 16 * layer.parts)
     together = busy + fragments + ceil(passes) * each
     small = _sum_registers(layer, tile) <= _PREFETCHING_SUMS and together <= _USABLE
     if small and layer.planes > tile.planes and not layer.vectors:
