@@ -25,7 +25,7 @@ from .staging import Access, Box, Staged, Typical, stage, thread_grids
 # Limits that keep a thread in its registers and a compilation under a second.
 _STATE_WORDS = 64
 _WINDOW_WORDS = 80
-_UNROLLED = 1600  # And its main loop in an instruction cache of 32 KiB.
+_UNROLLED = 1500  # And its main loop in an instruction cache of 32 KiB.
 _REGISTERS = 232
 _MANY_USES = 64
 """Products for each source cell, from which arithmetic outweighs staging, by estimate."""
